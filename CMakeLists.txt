@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.18)
+project(varattn LANGUAGES CXX)
+
+option(VARATTN_OPENMP "Share OpenMP's threads with torch where the compiler has it" ON)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(FATAL_ERROR "The CPU kernel uses the vector extensions of GCC and Clang; "
+                      "this compiler is ${CMAKE_CXX_COMPILER_ID}")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp csrc/cpu/schedule.cpp)
+target_link_libraries(_cpu PRIVATE Threads::Threads)
+
+# On macOS a second OpenMP runtime beside torch's own aborts the process.
+if(VARATTN_OPENMP AND NOT APPLE)
+  find_package(OpenMP)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endif()
+
+# One copy of the kernel for each instruction set. binding.cpp picks among them at run time.
+function(add_kernel name)
+  add_library(kernel_${name} OBJECT csrc/cpu/kernel.cpp)
+  target_compile_definitions(kernel_${name} PRIVATE VARATTN_ISA=${name})
+  target_compile_options(kernel_${name} PRIVATE ${ARGN})
+  target_link_libraries(_cpu PRIVATE kernel_${name})
+endfunction()
+
+add_kernel(portable)
+
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("
+  #ifndef __x86_64__
+  #error
+  #endif
+  int main() {}" VARATTN_TARGETS_X86)
+if(VARATTN_TARGETS_X86)
+  add_kernel(avx2 -mavx2 -mfma -mf16c)
+  add_kernel(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  target_compile_definitions(_cpu PRIVATE VARATTN_X86_KERNELS)
+endif()

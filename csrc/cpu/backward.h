@@ -1,0 +1,137 @@
+// The backward pass of one task, in five products:
+//   P = exp2((Q K' - max) c - log_sum)    dP = dO V'    dS = P (dP - delta)
+//   dV += P' dO    dK += dS' Q    dQ += dS K
+#pragma once
+
+#include "tile.h"
+
+namespace varattn::VARATTN_ISA {
+
+struct BackwardScratch {
+  SharedScratch shared;
+  float *q, *q_panels, *dq, *dout, *dout_panels;  // rows x pitch each
+  float *row_max, *log_sum, *delta;
+  float *dk, *dv;  // this task's share of one key block
+  float *p, *ds, *bend;
+  float* staging;  // one row
+
+  BackwardScratch(Arena& arena, const Params& call, int rows)
+      : shared(arena, call, rows),
+        q(arena.take(rows * pitch_for(call.head_size))),
+        q_panels(arena.take(rows * pitch_for(call.head_size))),
+        dq(arena.take(rows * pitch_for(call.head_size))),
+        dout(arena.take(rows * pitch_for(call.value_size))),
+        dout_panels(arena.take(rows * pitch_for(call.value_size))),
+        row_max(arena.take(rows)),
+        log_sum(arena.take(rows)),
+        delta(arena.take(rows)),
+        dk(arena.take(kKeyBlock * pitch_for(call.head_size))),
+        dv(arena.take(kKeyBlock * pitch_for(call.value_size))),
+        p(arena.take(kKeyBlock * kPanel)),
+        ds(arena.take(kKeyBlock * kPanel)),
+        bend(arena.take(kKeyBlock * kPanel)),
+        staging(arena.take(greater(call.head_size, call.value_size))) {}
+};
+
+inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch& s) {
+  const Params& p = rows.p;
+  const int q_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
+  const int q_at = panel.begin * q_pitch, v_at = panel.begin * v_pitch;
+  rows.read(p.q, p.head_size, panel, s.q + q_at);
+  transpose_rows(s.q + q_at, panel.size(), p.head_size, s.q_panels + q_at);
+  rows.read(p.dout, p.value_size, panel, s.dout + v_at);
+  transpose_rows(s.dout + v_at, panel.size(), p.value_size, s.dout_panels + v_at);
+  fill(s.dq + q_at, panel.size() * q_pitch / kLanes, 0);
+
+  const Tensor out(p.out, p.dtype, p.value_size);
+  for (int r = panel.begin; r < panel.end; ++r) {
+    out.read(rows.token[r], rows.head[r], s.staging);
+    Vec products = {};
+    for (int d = 0; d < p.value_size; d += kLanes) {
+      products = fma(load(s.staging + d), load(s.dout + r * v_pitch + d), products);
+    }
+    float delta = sum_of_lanes(products);
+    if (p.dlse) delta -= p.dlse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]];
+    s.row_max[r] = p.row_max[rows.first_stat + r];
+    s.log_sum[r] = p.log_sum[rows.first_stat + r];
+    s.delta[r] = p.delta[rows.first_stat + r] = s.log_sum[r] == kInfinity ? 0 : delta;
+  }
+  for (int r = panel.end; r % kLanes; ++r) s.row_max[r] = s.delta[r] = 0, s.log_sum[r] = kInfinity;
+}
+
+// Turns a column's q.k into P, after dropout, and its dP into dS.
+VARATTN_INLINE void differentiate_softmax(const Column column, const BackwardScratch& s) {
+  const TaskRows& rows = column.tile.all;
+  const auto [begin, end] = column.keys;
+  const bool dropout = rows.p.drop_below, capped = rows.p.softcap > 0;
+  float *const p = s.p, *const ds = s.ds, *const bend = s.bend;
+  column.make_logits(p, bend);
+
+  const Vec top = load(s.row_max + column.row), log_sum = load(s.log_sum + column.row);
+  const Vec delta = load(s.delta + column.row), to_log2 = splat(rows.to_log2);
+  for (int j = begin; j < end; ++j) {
+    const Vec weight = exp2(fma(column.get(p, j) - top, to_log2, -log_sum));
+    Vec kept_weight = weight, dp = column.get(ds, j);
+    if (dropout) {
+      const Vec kept = column.kept(j);
+      kept_weight *= kept;
+      dp *= kept;
+    }
+    const Vec dlogit = weight * (dp - delta);
+    column.set(p, j, kept_weight);
+    column.set(ds, j, capped ? dlogit * column.get(bend, j) : dlogit);
+  }
+  column.clear_unseen(p);
+  column.clear_unseen(ds);
+}
+
+// Adds a task's share of a block to the earlier tasks' sum. The last to come writes the result.
+inline void hand_on(const TaskRows& rows, int index, float* share, int size, const Rows& sum,
+                    const Rows& result, float factor, float* staging) {
+  const Task& task = rows.task;
+  const bool first = index < task.shared_from, last = index >= task.shared_until;
+  const Tensor partial(sum, Dtype::float32, size), complete(result, rows.p.dtype, size);
+  const Range tokens = shifted(rows.block(index), rows.key_start);
+  for (int token = tokens.begin; token < tokens.end; ++token, share += pitch_for(size)) {
+    if (!first) {
+      partial.read(token, task.kv_head, staging);
+      for (int d = 0; d < size; d += kLanes) store(share + d, load(share + d) + load(staging + d));
+    }
+    (last ? complete : partial).write(token, task.kv_head, share, last ? factor : 1);
+  }
+}
+
+inline void backward(const Params& p, const Task& task, float* scratch) {
+  Arena arena(scratch);
+  const BackwardScratch s(arena, p, whole_panels(task.rows.size()));
+  const TaskRows rows(s.shared, p, task);
+  const int q_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
+
+  for (int r = 0; r < rows.count; r += kPanel) start_panel(rows, rows.panel(r), s);
+  for (int index = task.blocks.begin; index < task.blocks.end; ++index) {
+    const Range block = rows.block(index);
+    rows.pack(block);
+    fill(s.dk, block.size() * q_pitch / kLanes, 0);
+    fill(s.dv, block.size() * v_pitch / kLanes, 0);
+    for (int r = 0; r < rows.count; r += kPanel) {
+      const Tile tile(rows, rows.panel(r), block);
+      if (tile.keys.empty()) continue;
+      tile.dot(rows.k, s.q_panels + r * q_pitch, p.head_size, s.p);
+      tile.dot(rows.v, s.dout_panels + r * v_pitch, p.value_size, s.ds);
+      for (int lane = 0; lane < tile.rows; lane += kLanes) differentiate_softmax({tile, lane}, s);
+      tile.add_to_keys(s.p, s.dout + r * v_pitch, p.value_size, s.dv);
+      tile.add_to_keys(s.ds, s.q + r * q_pitch, p.head_size, s.dk);
+      tile.add_to_rows(s.ds, rows.k, p.head_size, s.dq + r * q_pitch);
+    }
+    if (index >= task.shared_from) wait_until_past(*task.progress_before, index);
+    hand_on(rows, index, s.dk, p.head_size, p.dk_sum, p.dk, p.scale, s.staging);
+    hand_on(rows, index, s.dv, p.value_size, p.dv_sum, p.dv, 1, s.staging);
+    task.progress->store(index + 1, std::memory_order_release);
+  }
+  const Tensor dq(p.dq, p.dtype, p.head_size);
+  for (int r = 0; r < rows.count; ++r) {
+    dq.write(rows.token[r], rows.head[r], s.dq + r * q_pitch, p.scale);
+  }
+}
+
+}  // namespace varattn::VARATTN_ISA

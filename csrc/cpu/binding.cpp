@@ -1,0 +1,94 @@
+// The private Python module varattn._cpu. It takes addresses, so it needs nothing from libtorch.
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "schedule.h"
+
+namespace py = pybind11;
+
+namespace varattn {
+
+namespace portable { extern const Kernel kernel; }
+namespace avx2 { extern const Kernel kernel; }
+namespace avx512 { extern const Kernel kernel; }
+
+namespace {
+
+// The kernels that this machine can run, fastest first.
+std::vector<std::pair<std::string, const Kernel*>> usable_kernels() {
+  std::vector<std::pair<std::string, const Kernel*>> found;
+#if defined(VARATTN_X86_KERNELS)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      found.emplace_back("avx512", &avx512::kernel);
+    }
+    found.emplace_back("avx2", &avx2::kernel);
+  }
+#endif
+  found.emplace_back("portable", &portable::kernel);
+  return found;
+}
+
+const Kernel& kernel_named(const std::string& name) {
+  for (const auto& [known, kernel] : usable_kernels()) {
+    if (known == name) return *kernel;
+  }
+  throw py::value_error("this machine cannot run the instruction set '" + name + "'");
+}
+
+template <class T>
+T* pointer(py::handle address) {
+  return reinterpret_cast<T*>(address.cast<std::uintptr_t>());
+}
+
+Rows rows(const py::tuple& t) { return {pointer<void>(t[0]), t[1].cast<Offset>(), t[2].cast<Offset>()}; }
+Side side(const py::tuple& t) { return {pointer<int>(t[0]), pointer<int>(t[1]), t[2].cast<int>()}; }
+
+Params read_params(const py::dict& fields, bool backward) {
+  Params p{};
+#define NUMBER(name) p.name = fields[#name].cast<decltype(p.name)>()
+#define FLOATS(name) p.name = pointer<float>(fields[#name])
+#define ROWS(name) p.name = rows(fields[#name])
+  p.dtype = Dtype(fields["dtype"].cast<int>());
+  p.queries = side(fields["queries"]), p.keys = side(fields["keys"]);
+  NUMBER(sequences), NUMBER(kv_heads), NUMBER(group), NUMBER(head_size), NUMBER(value_size);
+  NUMBER(left), NUMBER(right), NUMBER(scale), NUMBER(softcap), NUMBER(slopes_stride);
+  NUMBER(seed), NUMBER(drop_below), NUMBER(kept_scale);
+  FLOATS(slopes), FLOATS(sinks), FLOATS(row_max), FLOATS(log_sum);
+  ROWS(q), ROWS(k), ROWS(v), ROWS(out);
+  if (backward) {
+    ROWS(dout), ROWS(dq), ROWS(dk), ROWS(dv), ROWS(dk_sum), ROWS(dv_sum);
+    FLOATS(dlse), FLOATS(delta);
+  } else {
+    FLOATS(lse);
+  }
+  return p;
+}
+
+// `allocate(bytes)` returns a tensor, so that torch accounts for the scratch space.
+void run_pass(const py::dict& fields, bool backward, const std::string& instruction_set,
+              int threads, const py::function& allocate) {
+  const Params p = read_params(fields, backward);
+  const Kernel& kernel = kernel_named(instruction_set);
+  const py::object scratch = allocate(scratch_bytes(kernel, p, backward, threads));
+  float* const base = pointer<float>(scratch.attr("data_ptr")());
+  const py::gil_scoped_release release;
+  run(kernel, p, backward, threads, base);
+}
+
+}  // namespace
+}  // namespace varattn
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("run", &varattn::run_pass);
+  module.def("instruction_sets", [] {
+    py::list names;
+    for (const auto& kernel : varattn::usable_kernels()) names.append(kernel.first);
+    return names;
+  });
+}

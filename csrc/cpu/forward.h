@@ -1,0 +1,108 @@
+// The forward pass of one task: an online softmax over its key blocks.
+#pragma once
+
+#include "tile.h"
+
+namespace varattn::VARATTN_ISA {
+
+struct ForwardScratch {
+  SharedScratch shared;
+  float* q_panels;  // for each panel, (pitch, kPanel)
+  float* out;       // (rows, pitch), not yet divided by row_sum
+  float *row_max, *row_sum;
+  float *staging, *cells, *shrink;
+
+  ForwardScratch(Arena& arena, const Params& p, int rows)
+      : shared(arena, p, rows),
+        q_panels(arena.take(rows * pitch_for(p.head_size))),
+        out(arena.take(rows * pitch_for(p.value_size))),
+        row_max(arena.take(rows)),
+        row_sum(arena.take(rows)),
+        staging(arena.take(kLanes * pitch_for(p.head_size))),
+        cells(arena.take(kKeyBlock * kPanel)),
+        shrink(arena.take(kPanel)) {}
+};
+
+inline void start_rows(const TaskRows& rows, const ForwardScratch& s) {
+  const Params& p = rows.p;
+  const int pitch = pitch_for(p.head_size);
+  for (int r = 0; r < rows.count; r += kLanes) {
+    const Range some{r, lesser(r + kLanes, rows.count)};
+    rows.read(p.q, p.head_size, some, s.staging);
+    float* panel = s.q_panels + r / kPanel * kPanel * pitch;
+    transpose_rows(s.staging, some.size(), p.head_size, panel + r % kPanel);
+
+    // A sink is the softmax's first term. A finite maximum keeps -inf minus it from being NaN.
+    Vec sink = splat(-kInfinity);
+    for (int i = 0; p.sinks && i < kLanes; ++i) sink[i] = p.sinks[rows.head[r + i]];
+    const Vec top = max(splat(kLowest), sink);
+    store(s.row_max + r, top);
+    store(s.row_sum + r, exp2((sink - top) * rows.to_log2));
+  }
+  fill(s.out, rows.count * pitch_for(p.value_size) / kLanes, 0);
+}
+
+// Turns a column's q.k into unnormalised probabilities, and brings its rows' maximum and sum up to date.
+VARATTN_INLINE void update_softmax(const Column column, const ForwardScratch& s) {
+  const TaskRows& rows = column.tile.all;
+  const auto [begin, end] = column.keys;
+  const float to_log2 = rows.to_log2;
+  float* const cells = s.cells;
+  column.make_logits(cells, nullptr);
+
+  const Vec old_top = load(s.row_max + column.row);
+  Vec top = old_top, sum = {};
+  for (int j = begin; j < end; ++j) top = max(column.get(cells, j), top);
+  for (int j = begin; j < end; ++j) {
+    const Vec weight = exp2((column.get(cells, j) - top) * to_log2);
+    column.set(cells, j, weight);
+    sum += weight;
+  }
+  const Vec shrink = exp2((old_top - top) * to_log2);
+  store(s.shrink + column.lane, shrink);
+  store(s.row_max + column.row, top);
+  store(s.row_sum + column.row, fma(load(s.row_sum + column.row), shrink, sum));
+
+  if (rows.p.drop_below) {
+    for (int j = begin; j < end; ++j) column.set(cells, j, column.get(cells, j) * column.kept(j));
+  }
+  column.clear_unseen(cells);
+}
+
+inline void finish_rows(const TaskRows& rows, const ForwardScratch& s) {
+  const Params& p = rows.p;
+  const Tensor out(p.out, p.dtype, p.value_size);
+  const int pitch = pitch_for(p.value_size);
+  for (int r = 0; r < rows.count; ++r) {
+    const bool empty = s.row_sum[r] == 0;
+    const float top = empty ? 0 : s.row_max[r], log_sum = __builtin_log2f(s.row_sum[r]);
+    if (empty) fill(s.out + r * pitch, pitch / kLanes, 0);
+    out.write(rows.token[r], rows.head[r], s.out + r * pitch, empty ? 0 : 1 / s.row_sum[r]);
+    p.lse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]] = top * p.scale + log_sum * kLn2;
+    p.row_max[rows.first_stat + r] = top;
+    p.log_sum[rows.first_stat + r] = empty ? kInfinity : log_sum;
+  }
+}
+
+inline void forward(const Params& p, const Task& task, float* scratch) {
+  Arena arena(scratch);
+  const ForwardScratch s(arena, p, whole_panels(task.rows.size()));
+  const TaskRows rows(s.shared, p, task);
+  const int q_pitch = pitch_for(p.head_size), out_pitch = pitch_for(p.value_size);
+
+  start_rows(rows, s);
+  for (int index = task.blocks.begin; index < task.blocks.end; ++index) {
+    const Range block = rows.block(index);
+    rows.pack(block);
+    for (int r = 0; r < rows.count; r += kPanel) {
+      const Tile tile(rows, rows.panel(r), block);
+      if (tile.keys.empty()) continue;
+      tile.dot(rows.k, s.q_panels + r * q_pitch, p.head_size, s.cells);
+      for (int lane = 0; lane < tile.rows; lane += kLanes) update_softmax({tile, lane}, s);
+      tile.add_to_rows(s.cells, rows.v, p.value_size, s.out + r * out_pitch, s.shrink);
+    }
+  }
+  finish_rows(rows, s);
+}
+
+}  // namespace varattn::VARATTN_ISA

@@ -1,0 +1,88 @@
+// The register-blocked micro-kernel behind all seven products: C[m, :] = sum over k of A[m, k] B[k, :].
+#pragma once
+
+#include "vec.h"
+
+namespace varattn::VARATTN_ISA {
+
+constexpr int kStrip = 6;                         // rows of C held in registers
+constexpr int kWidth = kRegisters == 32 ? 4 : 2;  // vectors of each row
+
+struct Product {
+  float* c;
+  int c_pitch;
+  const float* a;  // read one element at a time, so it may be transposed
+  int a_m_stride, a_k_stride;
+  const float* b;
+  int b_pitch;
+  bool add = false;               // add to C instead of replacing it,
+  const float* shrink = nullptr;  // first multiplying C's row m by shrink[m], if given
+};
+
+template <int M, int N>
+void multiply_tile(const Product& p, int m0, int n0, Range depth) {
+  const Offset a_m = p.a_m_stride, a_k = p.a_k_stride, b_pitch = p.b_pitch, c_pitch = p.c_pitch;
+  const float* a = p.a + m0 * a_m + depth.begin * a_k;
+  const float* b = p.b + depth.begin * b_pitch + n0 * kLanes;
+  Vec sum[M][N] = {};
+  int k = depth.size();
+  do {
+    Vec row[N];
+#pragma GCC unroll 4
+    for (int n = 0; n < N; ++n) row[n] = load(b + n * kLanes);
+#pragma GCC unroll 6
+    for (int m = 0; m < M; ++m) {
+      const Vec factor = splat(a[m * a_m]);
+#pragma GCC unroll 4
+      for (int n = 0; n < N; ++n) sum[m][n] = fma(factor, row[n], sum[m][n]);
+    }
+    a += a_k;
+    b += b_pitch;
+  } while (--k);
+
+  float* c = p.c + m0 * c_pitch + n0 * kLanes;
+  if (p.add) {
+#pragma GCC unroll 6
+    for (int m = 0; m < M; ++m) {
+      const Vec shrink = splat(p.shrink ? p.shrink[m0 + m] : 1.0f);
+#pragma GCC unroll 4
+      for (int n = 0; n < N; ++n) {
+        sum[m][n] = fma(load(c + m * c_pitch + n * kLanes), shrink, sum[m][n]);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int m = 0; m < M; ++m) {
+#pragma GCC unroll 4
+    for (int n = 0; n < N; ++n) store(c + m * c_pitch + n * kLanes, sum[m][n]);
+  }
+}
+
+template <int... I>
+VARATTN_INLINE auto tile_of_shape(int rows, int vectors, std::integer_sequence<int, I...>) {
+  static constexpr void (*tiles[])(const Product&, int, int, Range) = {
+      multiply_tile<I / kWidth + 1, I % kWidth + 1>...};
+  return tiles[(rows - 1) * kWidth + vectors - 1];
+}
+
+// The part of a strip's work that the mask leaves.
+struct Extent {
+  Range depth, vectors;
+};
+
+// Computes C's `rows`, a strip at a time. `extent_of(strip)` trims each, so the work follows the
+// mask's diagonal in steps of a few rows. A strip with nothing to do is left as it is.
+template <class ExtentOf>
+VARATTN_INLINE void multiply(const Product& product, Range rows, ExtentOf extent_of) {
+  constexpr auto shapes = std::make_integer_sequence<int, kStrip * kWidth>{};
+  for (int m = rows.begin; m < rows.end; m += kStrip) {
+    const Range strip{m, lesser(m + kStrip, rows.end)};
+    const auto [depth, vectors] = extent_of(strip);
+    if (depth.empty()) continue;
+    for (int n = vectors.begin; n < vectors.end; n += kWidth) {
+      tile_of_shape(strip.size(), lesser(kWidth, vectors.end - n), shapes)(product, m, n, depth);
+    }
+  }
+}
+
+}  // namespace varattn::VARATTN_ISA

@@ -1,0 +1,106 @@
+// Moves rows between the caller's tensors and float32 scratch space.
+#pragma once
+
+#include "task.h"
+#include "vec.h"
+
+namespace varattn::VARATTN_ISA {
+
+VARATTN_INLINE int vectors_for(int floats) { return (floats + kLanes - 1) / kLanes; }
+
+// Floats between packed rows: whole vectors, and not a power of two that would crowd cache sets.
+VARATTN_INLINE int pitch_for(int size) {
+  const int padded = vectors_for(size) * kLanes;
+  return padded % 128 ? padded : padded + 16;
+}
+
+VARATTN_INLINE void fill(float* to, int vectors, float value) {
+  for (int i = 0; i < vectors; ++i) store(to + i * kLanes, splat(value));
+}
+
+// One of the caller's tensors. In scratch space its rows are padded with zeros to whole vectors.
+class Tensor {
+ public:
+  Tensor(const Rows& rows, Dtype dtype, int size)
+      : rows_(rows), dtype_(dtype), size_(size), bytes_(dtype == Dtype::float32 ? 4 : 2) {}
+
+  VARATTN_INLINE void read(Offset token, Offset head, float* to) const {
+    const char* from = address(token, head);
+    const int whole = size_ / kLanes * kLanes;
+    for (int i = 0; i < whole; i += kLanes) store(to + i, widen(from + i * bytes_));
+    if (whole == size_) return;
+    char tail[sizeof(Vec)] = {};
+    std::memcpy(tail, from + whole * bytes_, (size_ - whole) * bytes_);
+    store(to + whole, widen(tail));
+  }
+
+  VARATTN_INLINE void write(Offset token, Offset head, const float* from, float factor) const {
+    char* to = address(token, head);
+    const int whole = size_ / kLanes * kLanes;
+    for (int i = 0; i < whole; i += kLanes) narrow(to + i * bytes_, load(from + i) * factor);
+    if (whole == size_) return;
+    char tail[sizeof(Vec)];
+    narrow(tail, load(from + whole) * factor);
+    std::memcpy(to + whole * bytes_, tail, (size_ - whole) * bytes_);
+  }
+
+ private:
+  VARATTN_INLINE char* address(Offset token, Offset head) const {
+    return static_cast<char*>(rows_.data) +
+           (token * rows_.token_stride + head * rows_.head_stride) * bytes_;
+  }
+
+  VARATTN_INLINE Vec widen(const char* from) const {
+    if (dtype_ == Dtype::float32) return load(from);
+    const Halves x = load<Halves>(from);
+    return dtype_ == Dtype::float16 ? from_float16(x) : from_bfloat16(x);
+  }
+
+  VARATTN_INLINE void narrow(char* to, Vec x) const {
+    if (dtype_ == Dtype::float32) return store(to, x);
+    store(to, dtype_ == Dtype::float16 ? to_float16(x) : to_bfloat16(x));
+  }
+
+  Rows rows_;
+  Dtype dtype_;
+  int size_, bytes_;
+};
+
+// Turns `count` packed rows into the columns of a (size, kPanel) panel. Spare lanes become 0.
+inline void transpose_rows(const float* rows, int count, int size, float* panel) {
+  const int pitch = pitch_for(size);
+  for (int first = 0; first < count; first += kLanes) {
+    for (int d = 0; d < size; d += kLanes) {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = first + i < count ? load(rows + (first + i) * pitch + d) : Vec{};
+      }
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kPanel + first, square[i]);
+    }
+  }
+}
+
+// Hands out pieces of a thread's scratch space. With no base it only counts.
+class Arena {
+ public:
+  explicit Arena(float* base) : base_(base) {}
+
+  template <class T = float>
+  T* take(Offset count) {
+    static_assert(sizeof(T) == sizeof(float));
+    float* piece = base_ ? base_ + used_ : nullptr;
+    used_ += (count + 15) / 16 * 16;  // keeps each piece on a cache line
+    return reinterpret_cast<T*>(piece);
+  }
+
+  Offset used() const { return used_; }
+
+ private:
+  float* base_;
+  Offset used_ = 0;
+};
+
+}  // namespace varattn::VARATTN_ISA

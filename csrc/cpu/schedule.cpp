@@ -1,0 +1,160 @@
+// Cuts a pack into tasks, heaviest first, and clears the rows that no task will write.
+#include "schedule.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "threads.h"
+
+namespace varattn {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Large tasks pack each key block fewer times; small ones keep every thread busy. The choice rests
+// on shapes alone, so reordering a pack changes no sum.
+int rows_per_task(const Params& p, int threads) {
+  const Offset rows = Offset(p.queries.tokens) * p.group * p.kv_heads;
+  int size = p.head_size + p.value_size > 256 ? 512 : 1024;
+  while (size > kPanel && rows / size < 8 * Offset(threads)) size /= 2;
+  return size;
+}
+
+// Some rows of one sequence. It makes one task for each key head.
+struct Chunk {
+  int sequence;
+  Range rows, blocks;
+};
+
+Range blocks_of(const Band& band, Range rows) {
+  const Range keys = band.keys_of_rows(rows);
+  if (keys.empty()) return {0, 0};
+  return {keys.begin / kKeyBlock, (keys.end - 1) / kKeyBlock + 1};
+}
+
+// A sequence's chunks stay together, last rows first: the order in which they add to dK and dV.
+std::vector<Chunk> cut_into_chunks(const Params& p, int size) {
+  std::vector<Offset> cells(p.sequences);
+  for (int b = 0; b < p.sequences; ++b) {
+    cells[b] = Offset(tokens_of(p.queries, b).size()) * tokens_of(p.keys, b).size();
+  }
+  std::vector<int> order(p.sequences);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](int a, int b) { return cells[a] > cells[b]; });
+
+  std::vector<Chunk> chunks;
+  for (const int b : order) {
+    const Band band = band_of(p, b);
+    for (int end = band.queries * p.group; end > 0;) {
+      const Range rows{(end - 1) / size * size, end};
+      chunks.push_back({b, rows, blocks_of(band, rows)});
+      end = rows.begin;
+    }
+  }
+  return chunks;
+}
+
+Task make_task(const Params& p, const std::vector<Chunk>& chunks, Offset index,
+               std::atomic<int>* progress) {
+  const size_t at = index / p.kv_heads;
+  const Chunk& chunk = chunks[at];
+  const bool follows = at > 0 && chunks[at - 1].sequence == chunk.sequence;
+  const bool leads = at + 1 < chunks.size() && chunks[at + 1].sequence == chunk.sequence;
+  return {chunk.sequence,
+          int(index % p.kv_heads),
+          chunk.rows,
+          chunk.blocks,
+          follows ? chunks[at - 1].blocks.begin : chunk.blocks.end,
+          leads ? chunks[at + 1].blocks.end : 0,
+          follows ? progress + index - p.kv_heads : nullptr,
+          progress + index};
+}
+
+void clear_tokens(const Params& p, const Rows& tensor, Offset elements_a_token, Range tokens) {
+  const Offset bytes = elements_a_token * (p.dtype == Dtype::float32 ? 4 : 2);
+  std::memset(static_cast<char*>(tensor.data) + tokens.begin * bytes, 0, tokens.size() * bytes);
+}
+
+// Fills some tokens of a (heads, tokens, width) array.
+void fill_stat(const Params& p, float* stat, Offset heads, Offset width, Range tokens, float x) {
+  for (Offset head = 0; head < heads; ++head) {
+    std::fill_n(stat + (head * p.queries.tokens + tokens.begin) * width, tokens.size() * width, x);
+  }
+}
+
+// Calls `clear` on each run of tokens outside every `written(b)`.
+template <class Written, class Clear>
+void for_each_gap(const Params& p, const Side& side, Written written, Clear clear) {
+  int done = 0;
+  for (int b = 0; b < p.sequences; ++b) {
+    const Range tokens = written(b);
+    if (tokens.empty()) continue;
+    if (tokens.begin > done) clear(Range{done, tokens.begin});
+    done = std::max(done, tokens.end);
+  }
+  if (side.tokens > done) clear(Range{done, side.tokens});
+}
+
+void clear_unused(const Params& p, bool backward) {
+  const Offset heads = Offset(p.kv_heads) * p.group;
+  const auto queries = [&](int b) { return tokens_of(p.queries, b); };
+  if (!backward) {
+    return for_each_gap(p, p.queries, queries, [&](Range gap) {
+      clear_tokens(p, p.out, heads * p.value_size, gap);
+      fill_stat(p, p.lse, heads, 1, gap, -kInfinity);
+      fill_stat(p, p.row_max, p.kv_heads, p.group, gap, 0);
+      fill_stat(p, p.log_sum, p.kv_heads, p.group, gap, kInfinity);
+    });
+  }
+  for_each_gap(p, p.queries, queries, [&](Range gap) {
+    clear_tokens(p, p.dq, heads * p.head_size, gap);
+    fill_stat(p, p.delta, p.kv_heads, p.group, gap, 0);
+  });
+  // The last query sees the last key, so only a sequence's first blocks can go unseen.
+  const auto seen_keys = [&](int b) {
+    const Band band = band_of(p, b);
+    if (band.queries == 0) return Range{0, 0};
+    const Range keys = tokens_of(p.keys, b);
+    const int first_block = blocks_of(band, {0, band.queries * p.group}).begin;
+    return Range{keys.begin + first_block * kKeyBlock, keys.end};
+  };
+  for_each_gap(p, p.keys, seen_keys, [&](Range gap) {
+    clear_tokens(p, p.dk, Offset(p.kv_heads) * p.head_size, gap);
+    clear_tokens(p, p.dv, Offset(p.kv_heads) * p.value_size, gap);
+  });
+}
+
+}  // namespace
+
+void wait_until_past(const std::atomic<int>& progress, int block) {
+  while (progress.load(std::memory_order_acquire) <= block) std::this_thread::yield();
+}
+
+Offset scratch_bytes(const Kernel& kernel, const Params& p, bool backward, int threads) {
+  return kernel.scratch_floats(p, rows_per_task(p, threads), backward) * threads * sizeof(float);
+}
+
+void run(const Kernel& kernel, const Params& p, bool backward, int threads, float* scratch) {
+  const int size = rows_per_task(p, threads);
+  const Offset floats_a_thread = kernel.scratch_floats(p, size, backward);
+  const std::vector<Chunk> chunks = cut_into_chunks(p, size);
+  const Offset tasks = Offset(chunks.size()) * p.kv_heads;
+  std::vector<std::atomic<int>> progress(tasks);
+
+  // Tasks are claimed in order, so the one that a task waits for is already running or done.
+  std::atomic<Offset> next{0};
+  on_threads(int(std::clamp<Offset>(tasks, 1, threads)), [&](int thread) {
+    const FlushDenormals flush;
+    if (thread == 0) clear_unused(p, backward);
+    for (Offset index; (index = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+      const Task task = make_task(p, chunks, index, progress.data());
+      (backward ? kernel.backward : kernel.forward)(p, task, scratch + thread * floats_a_thread);
+    }
+  });
+}
+
+}  // namespace varattn

@@ -1,0 +1,214 @@
+// What the two passes share: a task's rows, and the tile where a panel of them meets a key block.
+//
+// A tile is stored as (keys, kPanel), so a vector holds one key against kLanes rows. The softmax
+// then needs no sum across lanes, and a column of vectors can stop at its own piece of the diagonal.
+#pragma once
+
+#include "matmul.h"
+#include "rows.h"
+
+namespace varattn::VARATTN_ISA {
+
+VARATTN_INLINE int whole_panels(int rows) { return (rows + kPanel - 1) / kPanel * kPanel; }
+VARATTN_INLINE Range shifted(Range range, int by) { return {range.begin + by, range.end + by}; }
+
+// The dropout generator of varattn/dropout.py.
+constexpr uint32_t kDropoutStep = 0x9E3779B9u;
+
+template <class T>
+VARATTN_INLINE T mix(T x) {
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u;
+  return x ^ x >> 16;
+}
+
+// Scratch space for what is known of each row, and for one key block.
+struct SharedScratch {
+  int *token, *head, *first_key, *end_key, *position;
+  float* slope;
+  uint32_t* dropout_word;
+  float *k, *v;  // (kKeyBlock, pitch)
+
+  SharedScratch(Arena& arena, const Params& p, int rows)
+      : token(arena.take<int>(rows)),
+        head(arena.take<int>(rows)),
+        first_key(arena.take<int>(rows)),
+        end_key(arena.take<int>(rows)),
+        position(arena.take<int>(rows)),
+        slope(arena.take(rows)),
+        dropout_word(arena.take<uint32_t>(rows)),
+        k(arena.take(kKeyBlock * pitch_for(p.head_size))),
+        v(arena.take(kKeyBlock * pitch_for(p.value_size))) {}
+};
+
+// A task's rows, numbered from 0. Lanes past the last row repeat it.
+struct TaskRows : SharedScratch {
+  const Params& p;
+  const Task& task;
+  const Band band;
+  const int count, key_start;
+  const Offset first_stat;  // row 0's place in row_max, log_sum and delta
+  const float to_log2;      // turns a difference of logits into an exponent of 2
+
+  TaskRows(const SharedScratch& scratch, const Params& params, const Task& given)
+      : SharedScratch(scratch),
+        p(params),
+        task(given),
+        band(band_of(p, task.sequence)),
+        count(task.rows.size()),
+        key_start(tokens_of(p.keys, task.sequence).begin),
+        first_stat((Offset(task.kv_head) * p.queries.tokens + query_start()) * p.group +
+                   task.rows.begin),
+        to_log2(p.scale * kLog2E) {
+    const int start = query_start(), lanes = vectors_for(count) * kLanes;
+    int query = task.rows.begin / p.group, member = task.rows.begin % p.group;
+    for (int r = 0; r < lanes; ++r) {
+      const Range keys = band.keys_of_query(query);
+      token[r] = start + query;
+      head[r] = task.kv_head * p.group + member;
+      first_key[r] = keys.begin;
+      end_key[r] = keys.end;
+      position[r] = band.position(query);
+      if (p.slopes) slope[r] = p.slopes[task.sequence * p.slopes_stride + head[r]];
+      if (p.drop_below) {
+        dropout_word[r] = mix(mix(uint32_t(p.seed) + token[r]) + head[r] * kDropoutStep);
+      }
+      if (r + 1 < count && ++member == p.group) member = 0, ++query;
+    }
+  }
+
+  int query_start() const { return tokens_of(p.queries, task.sequence).begin; }
+  Range keys_of(Range rows) const { return {first_key[rows.begin], end_key[rows.end - 1]}; }
+  Range panel(int first) const { return {first, lesser(first + kPanel, count)}; }
+  Range block(int index) const {
+    return {index * kKeyBlock, lesser((index + 1) * kKeyBlock, band.keys)};
+  }
+
+  void read(const Rows& tensor, int size, Range rows, float* to) const {
+    const Tensor from(tensor, p.dtype, size);
+    const int pitch = pitch_for(size);
+    for (int r = rows.begin; r < rows.end; ++r, to += pitch) from.read(token[r], head[r], to);
+  }
+
+  // Packs the keys and values of a block that this task sees, once for its whole group of heads.
+  void pack(Range block_keys) const {
+    const Tensor keys(p.k, p.dtype, p.head_size), values(p.v, p.dtype, p.value_size);
+    const int k_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
+    const Range seen = overlap(block_keys, keys_of({0, count}));
+    for (int j = seen.begin; j < seen.end; ++j) {
+      keys.read(key_start + j, task.kv_head, k + (j - block_keys.begin) * k_pitch);
+      values.read(key_start + j, task.kv_head, v + (j - block_keys.begin) * v_pitch);
+    }
+  }
+};
+
+// One panel against one key block. Rows count from the panel's start and keys from the block's.
+struct Tile {
+  const TaskRows& all;
+  const int first_row, rows, first_key;
+  const Range keys;  // those that some row sees
+
+  Tile(const TaskRows& task_rows, Range panel, Range block)
+      : all(task_rows),
+        first_row(panel.begin),
+        rows(panel.size()),
+        first_key(block.begin),
+        keys(shifted(overlap(all.keys_of(panel), block), -block.begin)) {}
+
+  Range keys_of(Range some_rows) const {
+    return overlap(shifted(all.keys_of(shifted(some_rows, first_row)), -first_key), keys);
+  }
+
+  Range rows_of(Range some_keys) const {
+    const Range seeing = all.band.rows_of_keys(shifted(some_keys, first_key));
+    return overlap(shifted(seeing, -all.task.rows.begin - first_row), {0, rows});
+  }
+
+  // cells[j, r] = by_key[j, :] . panel[:, r], for whole vectors in which some row sees key j.
+  void dot(const float* by_key, const float* panel, int size, float* cells) const {
+    multiply({cells, kPanel, by_key, pitch_for(size), 1, panel, kPanel}, keys, [&](Range strip) {
+      const Range seeing = rows_of(strip);
+      return Extent{{0, size}, {seeing.begin / kLanes, vectors_for(seeing.end)}};
+    });
+  }
+
+  // by_row[r, :] = shrink[r] * by_row[r, :] + sum over j of cells[j, r] * by_key[j, :]
+  void add_to_rows(const float* cells, const float* by_key, int size, float* by_row,
+                   const float* shrink = nullptr) const {
+    const int pitch = pitch_for(size);
+    multiply({by_row, pitch, cells, 1, kPanel, by_key, pitch, true, shrink}, {0, rows},
+             [&](Range strip) { return Extent{keys_of(strip), {0, vectors_for(size)}}; });
+  }
+
+  // by_key[j, :] += sum over r of cells[j, r] * by_row[r, :]
+  void add_to_keys(const float* cells, const float* by_row, int size, float* by_key) const {
+    const int pitch = pitch_for(size);
+    multiply({by_key, pitch, cells, kPanel, 1, by_row, pitch, true}, keys,
+             [&](Range strip) { return Extent{rows_of(strip), {0, vectors_for(size)}}; });
+  }
+};
+
+// The kLanes rows of a tile that start at `lane`. Its methods take whole (keys, kPanel) arrays.
+struct Column {
+  const Tile& tile;
+  const int lane, row;  // within the panel; within the task
+  const Range keys;     // those that some lane sees
+
+  Column(const Tile& of, int first_lane)
+      : tile(of),
+        lane(first_lane),
+        row(tile.first_row + lane),
+        keys(tile.keys_of({lane, lane + kLanes})) {}
+
+  VARATTN_INLINE Vec get(const float* cells, int j) const { return load(cells + j * kPanel + lane); }
+  VARATTN_INLINE void set(float* cells, int j, Vec x) const { store(cells + j * kPanel + lane, x); }
+
+  // Turns q.k into logits: softcap, ALiBi, then -inf where masked. `bend`, if given, receives the
+  // softcap's derivative.
+  VARATTN_INLINE void make_logits(float* cells, float* bend) const {
+    const TaskRows& all = tile.all;
+    const Params& p = all.p;
+    if (p.softcap > 0) {
+      const float inward = p.scale / p.softcap, outward = p.softcap / p.scale;
+      for (int j = keys.begin; j < keys.end; ++j) {
+        const Vec t = tanh(get(cells, j) * inward);
+        set(cells, j, t * outward);
+        if (bend) set(bend, j, fma(-t, t, splat(1)));
+      }
+    }
+    if (p.slopes) {
+      const Vec slope = load(all.slope + row);
+      const Ints position = load<Ints>(all.position + row) - tile.first_key;
+      for (int j = keys.begin; j < keys.end; ++j) {
+        const Vec distance = abs(__builtin_convertvector(position - j, Vec));
+        set(cells, j, fma(-slope, distance, get(cells, j)));
+      }
+    }
+    // Only keys before the last lane's first, or past the first lane's last, can be masked.
+    const Ints first = load<Ints>(all.first_key + row) - tile.first_key;
+    const Ints end = load<Ints>(all.end_key + row) - tile.first_key;
+    for (int j = keys.begin, stop = lesser(keys.end, first[kLanes - 1]); j < stop; ++j) {
+      set(cells, j, j < first ? splat(-kInfinity) : get(cells, j));
+    }
+    for (int j = greater(keys.begin, end[0]); j < keys.end; ++j) {
+      set(cells, j, j >= end ? splat(-kInfinity) : get(cells, j));
+    }
+  }
+
+  // What dropout multiplies key j's cells by.
+  VARATTN_INLINE Vec kept(int j) const {
+    const Params& p = tile.all.p;
+    const uint32_t key_word = mix(uint32_t(p.seed >> 32) + (tile.first_key + j) * kDropoutStep);
+    const Bits bits = mix(load<Bits>(tile.all.dropout_word + row) ^ key_word);
+    return Ints(bits >> 1) >= int32_t(p.drop_below) ? splat(p.kept_scale) : Vec{};
+  }
+
+  // Zeroes the tile's other keys: a strip that straddles two columns reads some of them.
+  VARATTN_INLINE void clear_unseen(float* cells) const {
+    const Range near = overlap({keys.begin - kStrip, keys.end + kStrip}, tile.keys);
+    for (int j = near.begin; j < lesser(keys.begin, near.end); ++j) set(cells, j, Vec{});
+    for (int j = greater(keys.end, near.begin); j < near.end; ++j) set(cells, j, Vec{});
+  }
+};
+
+}  // namespace varattn::VARATTN_ISA

@@ -1,0 +1,69 @@
+// Which rows a sequence owns, and which keys a query sees. Every other bound follows from these.
+#pragma once
+
+#include "params.h"
+
+// Always inlined: a shared out-of-line copy could come from a file built for a wider instruction set.
+#define VARATTN_INLINE inline __attribute__((always_inline))
+
+namespace varattn {
+
+VARATTN_INLINE int lesser(int a, int b) { return a < b ? a : b; }
+VARATTN_INLINE int greater(int a, int b) { return a > b ? a : b; }
+VARATTN_INLINE int clamp(int x, int low, int high) { return lesser(greater(x, low), high); }
+
+// [begin, end). It is empty when end <= begin.
+struct Range {
+  int begin, end;
+  VARATTN_INLINE int size() const { return end - begin; }
+  VARATTN_INLINE bool empty() const { return end <= begin; }
+};
+
+VARATTN_INLINE Range overlap(Range a, Range b) {
+  return {greater(a.begin, b.begin), lesser(a.end, b.end)};
+}
+
+// The tokens that sequence b uses. They lie inside the tensor whatever the boundaries hold.
+VARATTN_INLINE Range tokens_of(const Side& side, int b) {
+  const int begin = clamp(side.cu[b], 0, side.tokens);
+  const int slot = clamp(side.cu[b + 1], begin, side.tokens) - begin;
+  return {begin, begin + (side.used ? clamp(side.used[b], 0, slot) : slot)};
+}
+
+// One sequence's mask. Row r is query r / group. Neither end of a range falls as its index rises.
+struct Band {
+  int queries, keys, left, right, group;
+
+  VARATTN_INLINE int position(int query) const { return query + (keys - queries); }
+
+  VARATTN_INLINE Range keys_of_query(int query) const {
+    return around(position(query), left, right, keys);
+  }
+
+  VARATTN_INLINE Range queries_of_key(int key) const {
+    return around(key + (queries - keys), right, left, queries);
+  }
+
+  // The keys that any of these rows sees.
+  VARATTN_INLINE Range keys_of_rows(Range rows) const {
+    return {keys_of_query(rows.begin / group).begin, keys_of_query((rows.end - 1) / group).end};
+  }
+
+  // The rows that see any of these keys.
+  VARATTN_INLINE Range rows_of_keys(Range some) const {
+    return {queries_of_key(some.begin).begin * group, queries_of_key(some.end - 1).end * group};
+  }
+
+ private:
+  // [centre - before, centre + after] within [0, length), in an order that cannot overflow.
+  static VARATTN_INLINE Range around(int centre, int before, int after, int length) {
+    return {greater(centre, before) - before,
+            greater(lesser(centre, length - 1 - after) + after + 1, 0)};
+  }
+};
+
+VARATTN_INLINE Band band_of(const Params& p, int b) {
+  return {tokens_of(p.queries, b).size(), tokens_of(p.keys, b).size(), p.left, p.right, p.group};
+}
+
+}  // namespace varattn

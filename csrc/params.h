@@ -1,0 +1,48 @@
+// One attention call as plain data. varattn/call.py gives the meaning of each field.
+#pragma once
+
+namespace varattn {
+
+using Offset = long long;
+
+enum class Dtype : int { float32 = 0, float16 = 1, bfloat16 = 2 };
+
+// A (tokens, heads, size) tensor whose last dimension is dense. Strides are in elements.
+struct Rows {
+  void* data;
+  Offset token_stride, head_stride;
+};
+
+// The queries' or the keys' share of the call.
+struct Side {
+  const int* cu;    // (sequences + 1)
+  const int* used;  // (sequences), or null
+  int tokens;
+};
+
+struct Params {
+  Dtype dtype;
+  int sequences, kv_heads, group, head_size, value_size;
+  Side queries, keys;
+  int left, right;  // the window; INT_MAX is unbounded
+  float scale, softcap;
+  const float* slopes;  // (sequences, heads) over the scale, or null
+  Offset slopes_stride;
+  const float* sinks;  // (heads) over the scale, or null
+  unsigned long long seed;
+  unsigned drop_below;  // 0 without dropout
+  float kept_scale;     // 1 / (1 - dropout_p)
+
+  Rows q, k, v, out;
+  float* lse;      // (heads, tokens)
+  float* row_max;  // (kv_heads, tokens, group), as are log_sum and delta
+  float* log_sum;
+
+  // Backward only.
+  Rows dout, dq, dk, dv;
+  Rows dk_sum, dv_sum;  // float32 partial sums; dk and dv themselves in a float32 call
+  const float* dlse;    // (heads, tokens), or null
+  float* delta;
+};
+
+}  // namespace varattn

@@ -1,0 +1,1 @@
+"""A stand-in GPU: runs the shipped Triton launch path on CPU tensors."""

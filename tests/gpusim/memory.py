@@ -1,0 +1,51 @@
+"""Which addresses a kernel may touch: the elements of its tensor arguments, and nothing between."""
+
+import numpy as np
+import torch
+
+
+def leaves(value):
+    """The values inside nested tuples, in order."""
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+class Footprint:
+    """One tensor's bytes. A gap between its rows or heads is outside it."""
+
+    def __init__(self, tensor):
+        size = tensor.element_size()
+        dims = [(s * size, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True)]
+        self.dims = sorted(((s, n) for s, n in dims if s and n > 1), reverse=True)
+        self.run = size  # bytes that lie together
+        while self.dims and self.dims[-1][0] == self.run:
+            self.run *= self.dims.pop()[1]
+        self.start = tensor.data_ptr()
+        self.stop = self.start + sum(s * (n - 1) for s, n in self.dims) + self.run
+
+    def holds(self, addresses, width):
+        offsets = addresses - self.start
+        for stride, count in self.dims:
+            offsets = offsets - np.minimum(offsets // stride, count - 1) * stride
+        return (addresses >= self.start) & (offsets + width <= self.run)
+
+
+class Bounds:
+    def __init__(self, arguments):
+        tensors = [x for x in leaves(arguments) if isinstance(x, torch.Tensor) and x.numel()]
+        self.footprints = [Footprint(x) for x in tensors]
+
+    def check(self, addresses, width, kind):
+        """Raise unless one tensor holds `width` bytes at every address."""
+        if not addresses.size:
+            return
+        addresses = addresses.astype(np.int64)
+        low, high = int(addresses.min()), int(addresses.max()) + width
+        for footprint in self.footprints:
+            within = footprint.start <= low and high <= footprint.stop
+            if within and (not footprint.dims or footprint.holds(addresses, width).all()):
+                return
+        raise IndexError(f"out-of-bounds {kind} of {width} bytes, within {low:#x} to {high:#x}")

@@ -1,0 +1,32 @@
+"""Block-diagonal variable-length attention for PyTorch.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from varattn.attention import VarlenAttention, varlen_attention
+from varattn.compat import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from varattn.hf import hook as _hook
+from varattn.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
+
+__all__ = [
+    "VarlenAttention",
+    "cu_seqlens_from_position_ids",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "pad_input",
+    "unpad_input",
+    "varlen_attention",
+]
+
+_hook.install()

@@ -1,0 +1,52 @@
+"""The groups of arguments that the launcher passes to the kernels."""
+
+from typing import Any, NamedTuple
+
+# Triton specialises an integer inside a tuple on being 1 or a multiple of 16. So these travel
+# alone, and a new pack never compiles a new kernel.
+LENGTHS = ["sequences", "queries", "keys", "left", "right"]
+
+
+class Rows(NamedTuple):
+    """A (tokens, heads, size) tensor whose last dimension is dense."""
+
+    data: Any
+    token_stride: Any
+    head_stride: Any
+
+
+class Pack(NamedTuple):
+    """Where the sequences lie. `used_q` and `used_k` may be None."""
+
+    cu_q: Any
+    cu_k: Any
+    used_q: Any
+    used_k: Any
+
+
+class Scoring(NamedTuple):
+    """What turns q.k into a probability. A feature that is off has None."""
+
+    scale: Any
+    softcap: Any
+    slopes: Any
+    sinks: Any
+    seed: Any
+    drop_below: Any
+    kept_scale: Any
+
+
+class Variant(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    group: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    head_block: int  # the sizes, rounded up to powers of two
+    value_block: int
+    windowed: bool  # the window has a left side
+    slopes_stride: int  # from one sequence to the next
+    tf32: bool
+    block_m: int  # rows of a tile; row r is token r // group, head r % group
+    block_n: int  # keys of a tile

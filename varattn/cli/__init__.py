@@ -1,0 +1,24 @@
+"""The `varattn` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from varattn.cli import compare
+from varattn.cli.console import UsageError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="varattn", description="Variable-length attention for packed fine-tuning."
+    )
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    compare.add_command(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return options.run(options)
+    except UsageError as error:
+        print(f"varattn: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

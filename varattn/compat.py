@@ -1,0 +1,191 @@
+"""Drop-ins for flash-attn 2.8, with its argument names, order and defaults.
+
+`deterministic` changes nothing, as both of its values get a deterministic backward.
+`return_attn_probs` gives `(out, lse, None)`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varattn.attention import varlen_attention
+from varattn.checks import require_flag, require_tensor
+
+_PACKED_DIMS = ("tokens", "heads", "head size")
+_BATCHED_DIMS = ("batch", *_PACKED_DIMS)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention over a pack: q (Tq, H, D), and k and v (Tk, Hkv, D). The LSE is (H, Tq)."""
+    if block_table is not None:
+        raise ValueError("block_table is given; it must be None, as varattn has no paged cache")
+    require_flag("deterministic", deterministic)
+    result = varlen_attention(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        max_seqlen_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_k=max_seqlen_k,
+        causal=causal,
+        window_size=window_size,
+        softmax_scale=softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
+        return_lse=require_flag("return_attn_probs", return_attn_probs),
+    )
+    return (*result, None) if return_attn_probs else result
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor | None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on qkv (T, 3, H, D)."""
+    q, k, v = _unstack("qkv", qkv, 3, _PACKED_DIMS)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on q (Tq, H, D) and kv (Tk, 2, Hkv, D)."""
+    k, v = _unstack("kv", kv, 2, _PACKED_DIMS)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over a batch: q (B, Sq, H, D), k and v (B, Sk, Hkv, D). The LSE is (B, H, Sq)."""
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        require_tensor(name, tensor, *_BATCHED_DIMS)
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    if k.shape[0] != batch or v.shape[:2] != k.shape[:2]:
+        raise ValueError(
+            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
+            "they must have one batch size, and k and v one length"
+        )
+    rows = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    result = flash_attn_varlen_func(
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
+        rows * queries, rows * keys, queries, keys,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+    if not return_attn_probs:
+        return result.unflatten(0, (batch, queries))
+    out, lse, _ = result
+    lse = lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
+    return out.unflatten(0, (batch, queries)), lse, None
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on qkv (B, S, 3, H, D)."""
+    q, k, v = _unstack("qkv", qkv, 3, _BATCHED_DIMS)
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on q (B, Sq, H, D) and kv (B, Sk, 2, Hkv, D)."""
+    k, v = _unstack("kv", kv, 2, _BATCHED_DIMS)
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def _unstack(name: str, stacked: Tensor, parts: int, dims: tuple[str, ...]) -> tuple[Tensor, ...]:
+    require_tensor(name, stacked, *dims[:-2], str(parts), *dims[-2:])
+    if stacked.shape[-3] != parts:
+        raise ValueError(
+            f"{name} has shape {tuple(stacked.shape)}; the dimension before the heads must be "
+            f"{parts}"
+        )
+    return stacked.unbind(-3)

@@ -1,0 +1,33 @@
+"""The dropout generator in PyTorch. The C++ and Triton kernels compute the same bits.
+
+    row_word = mix(mix(seed_low + row) + head * STEP)
+    key_word = mix(seed_high + key * STEP)
+    kept     = mix(row_word ^ key_word) >> 1 >= threshold(p)
+
+Arithmetic is modulo 2^32, and `mix` is MurmurHash3's finaliser. `row` counts from the start of the
+pack and `key` from the start of its sequence. A cell costs one mix; the rest is shared by a tile.
+"""
+
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+_STEP = 0x9E3779B9  # 2^32 over the golden ratio
+
+
+def threshold(dropout_p: float) -> int:
+    """A cell is dropped when its 31 random bits are below this."""
+    return int(dropout_p * 2**31)
+
+
+def kept(seed: Tensor, head: Tensor, row: Tensor, key: Tensor, dropout_p: float) -> Tensor:
+    """Which cells survive. `head`, `row` and `key` are int64 and broadcast together."""
+    row_word = _mix(_mix(seed + row) + head * _STEP)
+    key_word = _mix((seed >> 32) + key * _STEP)
+    return _mix(row_word ^ key_word) >> 1 >= threshold(dropout_p)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & _WORD
+    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+    return x ^ x >> 16

@@ -1,0 +1,1 @@
+"""`attn_implementation="varattn"` for transformers. Only `hook` imports without it."""

@@ -1,0 +1,108 @@
+"""The oracle: attention written plainly, one dense sequence at a time, differentiated by autograd.
+
+It computes in the dtype of its inputs. Pass float64 for the truth, or a kernel's own dtype for the
+error that plain PyTorch makes.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from varattn import dropout
+
+
+class Block(NamedTuple):
+    """One sequence's square on the diagonal."""
+
+    queries: slice
+    keys: slice
+    scores: Tensor  # (H, Lq, Lk), -inf where a key is not seen
+    kept: Tensor  # broadcasts to scores: 0 where dropped, else 1 / (1 - p)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, sinks: Tensor | None = None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """The output (Tq, H, Dv) and the LSE (H, Tq). `options` are those of `blocks`."""
+    tokens, heads, _ = q.shape
+    out = q.new_zeros(tokens, heads, v.shape[2])
+    lse = q.new_full((heads, tokens), -torch.inf)
+    for block in blocks(q, k, cu_seqlens, **options):
+        weights, lse[:, block.queries] = softmax(block.scores, sinks)
+        values = by_query_head(v[block.keys], heads)
+        out[block.queries] = ((weights * block.kept) @ values).transpose(0, 1)
+    return out, lse
+
+
+def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Probabilities and LSE. The sink is one more column; a row with no terms gives 0 and -inf."""
+    heads, queries, _ = scores.shape
+    column = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
+    logits = torch.cat([scores, column[:, None, None].expand(heads, queries, 1)], dim=2)
+    empty = (logits == -torch.inf).all(dim=2, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    weights = logits.softmax(dim=2).masked_fill(empty, 0)[..., :-1]
+    return weights, logits.logsumexp(dim=2).masked_fill(empty[..., 0], -torch.inf)
+
+
+def by_query_head(rows: Tensor, heads: int) -> Tensor:
+    """(L, Hkv, D) as (H, L, D), each key head repeated for its group."""
+    return rows.repeat_interleave(heads // rows.shape[1], dim=1).transpose(0, 1)
+
+
+def blocks(
+    q: Tensor,
+    k: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: Tensor | None = None,
+) -> Iterator[Block]:
+    """Every sequence's scores. The arguments mean what they do in `varlen_attention`."""
+    heads = q.shape[1]
+    scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
+    left, right = window_size[0], 0 if causal else window_size[1]
+    all_queries = _slices(cu_seqlens, seqused_q)
+    all_keys = _slices(cu_seqlens if cu_seqlens_k is None else cu_seqlens_k, seqused_k)
+
+    for b, (queries, keys) in enumerate(zip(all_queries, all_keys, strict=True)):
+        i = torch.arange(queries.stop - queries.start, device=q.device)[:, None]
+        j = torch.arange(keys.stop - keys.start, device=q.device)
+        position = i + len(j) - len(i)
+
+        scores = scale * (q[queries].transpose(0, 1) @ by_query_head(k[keys], heads).mT)
+        if softcap > 0:
+            scores = softcap * torch.tanh(scores / softcap)
+        if alibi_slopes is not None:
+            slopes = alibi_slopes if alibi_slopes.ndim == 1 else alibi_slopes[b]
+            bias = slopes.detach().double()[:, None, None] * (position - j).abs()
+            scores = scores - bias.to(scores.dtype)
+        if left >= 0:
+            scores = scores.masked_fill(j < position - left, -torch.inf)
+        if right >= 0:
+            scores = scores.masked_fill(j > position + right, -torch.inf)
+
+        kept = scores.new_ones(())
+        if dropout_p > 0:
+            if seed is None:
+                raise ValueError(f"seed is None; dropout_p={dropout_p} needs one")
+            head = torch.arange(heads, device=q.device)[:, None, None]
+            kept = kept * dropout.kept(seed, head, queries.start + i, j, dropout_p)
+            kept = kept / (1 - dropout_p)
+        yield Block(queries, keys, scores, kept)
+
+
+def _slices(cu_seqlens: Tensor, seqused: Tensor | None) -> list[slice]:
+    starts = cu_seqlens[:-1].tolist()
+    lengths = (cu_seqlens.diff() if seqused is None else seqused).tolist()
+    return [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
