@@ -26,7 +26,7 @@ _UPSTREAM_FIELDS = len(Upstream._fields)
 def _run_forward(*fields: Any) -> tuple[Tensor, ...]:
     call = Call(*fields)
     backend = backends.choose(call)
-    if call.q.is_cpu or _checking_requested():
+    if _checking_requested() or call.q.is_cpu:
         read_sequences(call)
     call = _for_backend(call)
     outputs = Outputs.empty(call)

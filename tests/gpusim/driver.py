@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+from pathlib import Path
 from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
 
 # Shared memory a block, and multiprocessors.
 CARDS = {
@@ -28,6 +30,14 @@ class Launch(NamedTuple):
     grid: tuple
     metadata: tuple
     binary: bytes
+
+    @property
+    def assembly(self):
+        """The PTX or AMDGCN that Triton kept in its cache."""
+        kind = "ptx" if self.metadata.target.backend == "cuda" else "amdgcn"
+        return Path(
+            get_cache_manager(self.metadata.hash).get_file(f"{self.name}.{kind}")
+        ).read_text()
 
 
 class StandInDriver:

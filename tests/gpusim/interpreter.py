@@ -22,6 +22,8 @@ from tests.gpusim.driver import StandInDriver, active
 from tests.gpusim.memory import Bounds
 
 _Builder, _Handle = stock.InterpreterBuilder, stock.TensorHandle
+_load, _store = _Builder.create_masked_load, _Builder.create_masked_store
+_dot, _cast, _binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
 
 
 class Interpreter:
@@ -39,7 +41,8 @@ class Interpreter:
         }
         grid = (*grid, 1, 1)[:3]
         self.bounds, self.counts = Bounds(list(given.values())), collections.Counter()
-        self.launches.append((kernel.fn.__name__, grid, self.counts))
+        if given:  # not the backend's trial launch
+            self.launches.append((kernel.fn.__name__, grid, self.counts))
         builder, body = stock.interpreter_builder, _rewritten(kernel.fn)
         builder.set_grid_dim(*grid)
         scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -64,8 +67,6 @@ class Interpreter:
 def interpreted(arch="sm_80", choose_programs=range, **card):
     """Run `@triton.jit` kernels on CPU tensors, with the tiles that `arch` would get."""
     run = Interpreter(choose_programs)
-    load, store = _Builder.create_masked_load, _Builder.create_masked_store
-    dot, cast, binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
 
     def watched_load(builder, pointers, mask, other, *rest):
         run.watch("load", pointers, mask)
@@ -73,23 +74,23 @@ def interpreted(arch="sm_80", choose_programs=range, **card):
             dtype = pointers.get_element_ty()
             ones = np.full(pointers.data.shape, -1, f"i{max(1, dtype.primitive_bitwidth // 8)}")
             other = _Handle(ones.view(stock._get_np_dtype(dtype)), dtype)  # NaN, as a float
-        return load(builder, pointers, mask, other, *rest)
+        return _load(builder, pointers, mask, other, *rest)
 
     def watched_store(builder, pointers, value, mask, *rest):
         run.watch("store", pointers, mask)
-        return store(builder, pointers, value, mask, *rest)
+        return _store(builder, pointers, value, mask, *rest)
 
     def counted_dot(builder, a, b, *rest):
         run.counts["flops"] += 2 * a.data.size * b.data.shape[-1]
-        return dot(builder, _widen(a), _widen(b), *rest)
+        return _dot(builder, _widen(a), _widen(b), *rest)
 
     def mended_cast(builder, x, to):
         if to.scalar == tl.bfloat16:
             return _to_bfloat16(_widen(x).data)
-        return cast(builder, _widen(x), to)
+        return _cast(builder, _widen(x), to)
 
     def mended_binary(builder, a, b, operation):
-        result = binary(builder, _widen(a), _widen(b), operation)
+        result = _binary(builder, _widen(a), _widen(b), operation)
         narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
         return _to_bfloat16(result.data) if narrow else result
 

@@ -1,4 +1,4 @@
-"""The attention function that transformers calls, once a layer."""
+"""The attention function that transformers calls once a layer. Importing this registers it."""
 
 from typing import Any
 
@@ -17,11 +17,6 @@ _KNOWN_TENSORS = frozenset(
     {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
     | {"cache_position", "seq_idx", "num_items_in_batch", "shift_labels"}
 )
-
-
-def register() -> None:
-    modeling_utils.AttentionInterface.register("varattn", attention)
-    masking_utils.AttentionMaskInterface.register("varattn", describe_mask)
 
 
 @torch.compiler.disable
@@ -155,3 +150,7 @@ def _dense(
         query, key, value, seen, dropout, scale=scaling, enable_gqa=query.shape[1] != key.shape[1]
     )
     return out.reshape(batch, heads, queries, -1).transpose(1, 2).contiguous()
+
+
+modeling_utils.AttentionInterface.register("varattn", attention)
+masking_utils.AttentionMaskInterface.register("varattn", describe_mask)

@@ -20,7 +20,7 @@ def install() -> None:
 
 def _register() -> None:
     try:
-        importlib.import_module("varattn.hf.attention").register()
+        importlib.import_module("varattn.hf.attention")  # which registers as it loads
     except Exception as error:  # a failure here must not break the import of transformers
         warnings.warn(
             f"varattn could not register with transformers ({error!r}); it needs 5.17 or newer",
@@ -37,7 +37,8 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name != _TARGET:
             return None
-        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec is None or spec.loader is None:
             return spec

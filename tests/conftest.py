@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+from tests.targets import BACKENDS, target_named
+
+
+def pytest_configure(config):
+    os.environ.pop("VARATTN_BACKEND", None)
+    os.environ.pop("VARATTN_CHECK", None)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # the workers already fill the cores
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def target(request):
+    """Each backend, on the GPU where there is one."""
+    with target_named(request.param) as ready:
+        yield ready
+
+
+@pytest.fixture
+def threads():
+    """`threads(n)` sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,74 @@
+"""Tiny real models, and the batches that people feed them."""
+
+import copy
+import random
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+import varattn  # noqa: F401  (registers the attention)
+from tests.targets import HAS_GPU
+
+DEVICE = "cuda" if HAS_GPU else "cpu"
+VOCABULARY = 64
+# Mistral has a window in every layer, and Qwen2 in its second alone.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+}
+
+
+def tiny(family, attention="eager", **changes):
+    config = transformers.AutoConfig.for_model(
+        family,
+        **{
+            "vocab_size": VOCABULARY,
+            "hidden_size": 48,
+            "intermediate_size": 64,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "initializer_range": 0.15,  # large enough that attention is far from uniform
+            "pad_token_id": 0,
+            "eos_token_id": None,
+            **FAMILIES.get(family, {}),
+            **changes,
+        },
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.to(DEVICE).eval()
+
+
+def pair(family, **changes):
+    """One model twice: with eager attention, and with ours."""
+    eager = tiny(family, **changes)
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("varattn")
+    return eager, ours
+
+
+def tensor(values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def examples(lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(1, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+def padded(rows, side="right"):
+    ids = pad_sequence([tensor(row) for row in rows], batch_first=True, padding_side=side)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+
+def flattened(rows, **how):
+    batch = transformers.DataCollatorWithFlattening(**how)([{"input_ids": row} for row in rows])
+    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
+
+
+def one_by_one(model, rows):
+    """The logits of every token, from running each example alone."""
+    return torch.cat([model(tensor([row])).logits[0] for row in rows])

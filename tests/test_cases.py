@@ -1,0 +1,82 @@
+"""The table and seeded random cases, on every backend, under the accuracy rule."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.accuracy import check, judge
+from tests.cases import CASES, CAUSAL, every_feature, random_case
+from tests.problem import Case, draw, solve
+from tests.targets import Target
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_table(target, name):
+    check(draw(CASES[name]), target)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random(target, seed):
+    check(draw(random_case(seed), seed), target)
+
+
+def test_float64_on_the_torch_backend():
+    check(draw(every_feature(torch.float64)), Target("torch"))
+
+
+def test_the_torch_backend_across_its_tiles():
+    case = Case([600, 520, 3], [700, 300, 3], (2, 1), options={"window_size": (300, 20)})
+    check(draw(dataclasses.replace(case, alibi="sequence", sinks=True)), Target("torch"))
+
+
+@pytest.mark.filterwarnings("ignore:varattn is using")
+def test_head_size_512_goes_to_a_backend_that_can(target):
+    check(draw(Case([20, 9], size=512, options=CAUSAL)), target._replace(backend=None))
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(1, 64), (4, 128)])
+def test_huge_logits(target, tokens, size):
+    problem = draw(Case([tokens], heads=(1, 1), size=size, dtype=torch.bfloat16))
+    for x in (problem.q, problem.k, problem.v):
+        x.fill_(133120)
+    results = solve(problem, target)
+    assert torch.equal(results["out"], problem.v)
+    mean_dout = problem.dout.float().mean(0, keepdim=True).expand(tokens, -1, -1)
+    assert torch.equal(results["dv"], mean_dout.bfloat16())
+    assert all(x.isfinite().all() for x in results.values())
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_a_nan_in_use_is_not_hidden(target, name):
+    problem = draw(Case([10], heads=(1, 1)))
+    getattr(problem, name)[4] = torch.nan
+    assert solve(problem, target)["out"][4].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("window", [(99, 0), (101, 0), (100, 1)])
+def test_control_a_mask_wrong_by_one_key_fails(dtype, window):
+    problem = draw(Case([200], dtype=dtype, options={"window_size": window}))
+    results = check(problem, Target("torch"))
+    problem.options["window_size"] = (100, 0)
+    with pytest.raises(AssertionError, match="out is off"):
+        judge(results, problem)
+
+
+@pytest.mark.parametrize("name", ["out", "lse", "dq", "dk", "dv", "dsinks"])
+@pytest.mark.parametrize("fault", [1.0001, torch.nan])
+def test_control_a_fault_in_any_result_fails(name, fault):
+    problem = draw(Case([50], sinks=True))
+    results = check(problem, Target("torch"))
+    results[name] *= fault
+    with pytest.raises(AssertionError, match=f"{name} is off"):
+        judge(results, problem)
+
+
+def test_control_an_unused_row_must_be_exactly_zero():
+    problem = draw(Case([5], unused=(0, 1)))
+    results = check(problem, Target("torch"))
+    results["dk"][-1] = 1e-30
+    with pytest.raises(AssertionError, match="dk is not exact"):
+        judge(results, problem)

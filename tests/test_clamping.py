@@ -1,0 +1,56 @@
+"""On a GPU nobody looks at the boundaries, so the kernels must stay inside their tensors."""
+
+import random
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.gpusim.interpreter import interpreted
+from varattn.backends import BACKENDS
+from varattn.call import Gradients, Outputs, Upstream
+from varattn.checks import Options, describe_call
+
+
+def run_with_bad_boundaries(seed):
+    """Both passes, straight through the Triton backend, which does not check."""
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.int32, torch.int64])
+    extremes = [torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 10**6]
+
+    def wild(count):
+        values = [rng.choice([rng.randint(-9, 90), rng.choice(extremes)]) for _ in range(count)]
+        return torch.tensor(values, dtype=dtype)
+
+    q, k = torch.randn(70, 4, 16).half(), torch.randn(50, 2, 16).half()
+    options = Options(wild(5), None, wild(4), wild(4), (9, 3), alibi_slopes=torch.rand(4, 4))
+    if seed % 2:
+        options = options._replace(seqused_q=None, seqused_k=None)
+    call = describe_call(q, k, k, wild(5), None, False, None, None, options)
+    outputs, grads = Outputs.empty(call), Gradients.empty(call)
+    BACKENDS["triton"].forward(call, outputs)
+    BACKENDS["triton"].backward(call, Upstream(q, outputs.lse, outputs.out, outputs.stats), grads)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_bad_boundaries_touch_nothing_outside(seed):
+    with interpreted() as run:
+        run_with_bad_boundaries(seed)
+    assert [counts["load"] > 0 for _, _, counts in run.launches] == [True] * 3
+
+
+@triton.jit
+def copy_eight(source, target, first):
+    index = tl.arange(0, 8)
+    tl.store(target + index, tl.load(source + first + index))
+
+
+@pytest.mark.parametrize("first", [-1, 1, 8, 17])
+def test_control_the_interpreter_catches_a_stray_load(first):
+    source, target = torch.arange(64.0).view(4, 16)[1:3, :8], torch.zeros(8)
+    with interpreted():
+        copy_eight[(1,)](source, target, 16)
+        assert torch.equal(target, source[1])
+        with pytest.raises(IndexError, match="out-of-bounds load"):
+            copy_eight[(1,)](source, target, first)

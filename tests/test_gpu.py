@@ -1,0 +1,79 @@
+"""What only a real GPU can show. The other tests also move to it when there is one."""
+
+import pytest
+import torch
+
+import varattn
+from tests.accuracy import check
+from tests.cases import CAUSAL
+from tests.problem import Case, boundaries, draw
+from tests.targets import Target, needs_gpu
+
+pytestmark = needs_gpu
+
+
+def step(q, cu, **how):
+    out = varattn.varlen_attention(q, q, q, cu, cu[1], causal=True, backend="triton", **how)
+    return out.detach(), torch.autograd.grad(out, q, torch.ones_like(out))[0]
+
+
+def inputs():
+    q = torch.randn(512, 4, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+    return q, boundaries([256, 256]).cuda()
+
+
+def captured(q, cu, **how):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(q, cu, **how)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(q, cu, **how)
+    return graph, results
+
+
+def test_a_graph_replays_on_other_lengths():
+    q, cu = inputs()
+    graph, results = captured(q, cu)
+    cu.copy_(boundaries([500, 12]))
+    graph.replay()
+    assert all(map(torch.equal, results, step(q, cu)))
+
+
+def test_a_graph_draws_new_dropout():
+    graph, (out, _) = captured(*inputs(), dropout_p=0.5)
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert not torch.equal(out, first)
+
+
+def test_nothing_waits_for_the_device():
+    q, cu = inputs()
+    how = {"dropout_p": 0.1, "sinks": torch.ones(4, device="cuda")}
+    step(q, cu, **how)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(q, cu, **how)
+        with pytest.raises(RuntimeError, match="synchronizing"):  # the control
+            cu[0].item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_boundaries_are_read_only_on_request(monkeypatch):
+    q, cu = inputs()
+    want, _ = step(q, cu)
+    cu[2] = 9999
+    assert torch.equal(step(q, cu)[0], want)
+    monkeypatch.setenv("VARATTN_CHECK", "1")
+    with pytest.raises(ValueError, match="ends at 9999"):
+        step(q, cu)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_the_second_gpu():
+    with torch.cuda.device(0):
+        check(draw(Case([70, 9], dtype=torch.float16, options=CAUSAL)), Target("triton", "cuda:1"))

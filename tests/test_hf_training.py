@@ -1,0 +1,91 @@
+"""Packed training against padded eager training, in every loss and the final weights."""
+
+import random
+
+import pytest
+import torch
+
+from tests.models import FAMILIES, examples, flattened, padded, pair, tiny
+
+
+def with_labels(rows):
+    batch = padded(rows)
+    return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+def train(model, collate):
+    # Adam would turn the rounding noise of a zero gradient, such as a key bias's, into full steps.
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.05, momentum=0.9)
+    rng, losses = random.Random(0), []
+    for step in range(30):
+        loss = model(**collate(examples([rng.randint(2, 40) for _ in range(4)], step % 5))).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return {"losses": torch.stack(losses), **model.state_dict()}
+
+
+def assert_same_training(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_thirty_steps(family):
+    want = train(tiny(family), with_labels)
+    assert want["losses"][-5:].mean() < 0.8 * want["losses"][0]  # it learns
+    assert_same_training(train(tiny(family, "varattn"), flattened), want)
+
+    # The control: with a cache, which is the default, eager lets packed documents see each other.
+    leaky = train(tiny(family), flattened)
+    for name in ("losses", "model.layers.0.self_attn.q_proj.weight"):
+        with pytest.raises(AssertionError):
+            assert_same_training(leaky[name], want[name])
+
+
+def gradients(model, batch):
+    model.zero_grad()
+    torch.manual_seed(0)
+    model.train()(**batch).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters()}
+
+
+def test_every_backend_under_a_model(target, monkeypatch):
+    monkeypatch.setenv("VARATTN_BACKEND", target.backend)
+    eager, ours = pair("qwen2")
+    rows = examples([9, 20, 3])
+    want = gradients(eager, with_labels(rows))
+    batch = {name: x.to(target.device) for name, x in flattened(rows).items()}
+    torch.testing.assert_close(gradients(ours.to(target.device), batch), want, check_device=False)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_dropout(reentrant):
+    model, batch = tiny("mistral", "varattn", attention_dropout=0.3), flattened(examples([9, 20]))
+    want = gradients(model, batch)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(gradients(model, batch), want)
+    with pytest.raises(AssertionError):  # the dropout was really there
+        torch.testing.assert_close(gradients(tiny("mistral", "varattn"), batch), want)
+
+
+def test_autocast_is_as_accurate_as_eager():
+    eager, ours = pair("llama")
+    rows = examples([30, 20, 25])
+    exact = gradients(eager, with_labels(rows))
+
+    def error(model, batch):
+        with torch.autocast(model.device.type, torch.bfloat16):
+            got = gradients(model, batch)
+        return max((got[name] - exact[name]).abs().max() for name in exact)
+
+    assert 0 < error(ours, flattened(rows)) < 2 * error(eager, with_labels(rows))
+
+
+def test_a_compiled_model():
+    eager, ours = pair("mistral")
+    ours.compile(backend="aot_eager")
+    for rows in (examples([9, 20]), examples([3, 4, 11])):
+        torch.testing.assert_close(
+            gradients(ours, flattened(rows)), gradients(eager, with_labels(rows))
+        )
