@@ -1,7 +1,6 @@
 """Turns a call into kernel launches. It reads no device memory."""
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -9,12 +8,11 @@ import triton
 from torch import Tensor
 
 from varattn import dropout
-from varattn.backends.triton import tiles
 from varattn.backends.triton.arguments import Pack, Rows, Scoring, Variant
 from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
 from varattn.backends.triton.card import Card, current_card, why_unusable
 from varattn.backends.triton.forward_kernel import attend
-from varattn.backends.triton.tiles import Tile, Tiles
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, is_long, smaller
 from varattn.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 
 _MAX_PARTS = 8  # of one key tile's rows
@@ -22,41 +20,29 @@ _ROWS_A_PART = 256  # fewer would not pay for the launch that adds the parts
 
 # The tiles that turned out too large for a card, and the smaller ones to use instead.
 _stepped_down: dict[tuple[Any, ...], Tile] = {}
+_NO_SWITCH = contextlib.nullcontext()
 
 
 def why_not(call: Call) -> str | None:
-    with _on_device(call.q):
+    with on_device_of(call.q):
         return why_unusable()
 
 
 def forward(call: Call, outputs: Outputs) -> None:
-    if not call.q.shape[0]:
-        return
-    with _on_device(call.q):
-        launcher = _Launcher(call)
-        out, lse, stats = outputs
-        launcher.over_queries(attend, launcher.tiles.forward, _rows(out), lse, stats)
+    with on_device_of(call.q):
+        Launcher(call).forward(outputs)
 
 
 def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    with _on_device(call.q):
-        launcher = _Launcher(call)
-        shared = (_rows(upstream.dout), upstream.stats, grads.delta)
-        if call.q.shape[0]:
-            own = (_rows(upstream.out), upstream.dlse, _rows(grads.dq))
-            launcher.over_queries(query_gradients, launcher.tiles.dq, *shared, *own)
-        if not call.k.shape[0]:
-            return
-        parts = launcher.parts()
-        dk, dv = (_room_for_parts(grad, parts) for grad in (grads.dk, grads.dv))
-        launcher.over_keys(key_gradients, launcher.tiles.dkv, parts, *shared, _rows(dk), _rows(dv))
-        if parts > 1:
-            _add_parts(dk, grads.dk, parts)
-            _add_parts(dv, grads.dv, parts)
+    with on_device_of(call.q):
+        launcher = Launcher(call)
+        upstream = upstream._replace(dout=_rows(upstream.dout).data)  # at most one copy for both
+        launcher.dq(upstream, grads)
+        launcher.dkv(upstream, grads)
 
 
-class _Launcher:
-    """What the three kernels have in common for one call."""
+class Launcher:
+    """The three kernels for one call. Each method returns the tile that it used."""
 
     def __init__(self, call: Call) -> None:
         q, k, v = call.q, call.k, call.v
@@ -100,33 +86,50 @@ class _Launcher:
             0 if call.slopes is None else call.slopes.stride(0),
             self.dtype == torch.float32 and _tf32_allowed(self.card),
         )
-        self.tiles: Tiles = tiles.choose(
+        self.tile_class = TileClass(
             self.card.arch,
-            max(head_block, value_block),
-            q.element_size(),
-            _typical_length(self.keys, self.sequences, call.longest_k),
+            self.dtype.itemsize * 8,
+            max(head_block, value_block, 64),
+            is_long(self.keys, self.sequences, call.longest_k, call.left + call.right),
         )
+        self.tiles: Tiles = choose(self.tile_class)
 
-    def over_queries(self, kernel: Any, tile: Tile, *arguments: Any) -> None:
-        self._launch(kernel, tile, False, 1, arguments)
+    def forward(self, outputs: Outputs) -> Tile:
+        out, lse, stats = outputs
+        return self._launch(attend, self.tiles.forward, 1, _rows(out), lse, stats)
 
-    def over_keys(self, kernel: Any, tile: Tile, parts: int, *arguments: Any) -> None:
-        self._launch(kernel, tile, True, parts, arguments)
+    def dq(self, upstream: Upstream, grads: Gradients) -> Tile:
+        dout, dlse, out, stats = upstream
+        arguments = (_rows(dout), stats, grads.delta, _rows(out), dlse, _rows(grads.dq))
+        return self._launch(query_gradients, self.tiles.dq, 1, *arguments)
 
-    def parts(self) -> int:
+    def dkv(self, upstream: Upstream, grads: Gradients) -> Tile:
+        """It reads the delta that `dq` wrote."""
+        parts = self._parts()
+        dk, dv = _room_for_parts(grads.dk, parts), _room_for_parts(grads.dv, parts)
+        arguments = (_rows(upstream.dout), upstream.stats, grads.delta, _rows(dk), _rows(dv))
+        tile = self._launch(key_gradients, self.tiles.dkv, parts, *arguments)
+        if parts > 1:
+            _add_parts(dk, grads.dk, parts)
+            _add_parts(dv, grads.dv, parts)
+        return tile
+
+    def _parts(self) -> int:
         """How many programs share each key tile's rows, so that few keys still fill the chip."""
-        key_tiles = max(self.keys // self.tiles.dkv.keys, self.sequences, 1) * self.kv_heads
-        rows = self.queries * self.group // max(self.sequences, 1)
+        if not self.keys or not self.sequences:
+            return 1
+        key_tiles = max(self.keys // self.tiles.dkv.keys, self.sequences) * self.kv_heads
+        rows = self.queries * self.group // self.sequences
         return max(1, min(self.card.multiprocessors // key_tiles, rows // _ROWS_A_PART, _MAX_PARTS))
 
-    def _launch(
-        self, kernel: Any, wanted: Tile, by_keys: bool, parts: int, arguments: tuple[Any, ...]
-    ) -> None:
+    def _launch(self, kernel: Any, wanted: Tile, parts: int, *arguments: Any) -> Tile:
+        by_keys = kernel is key_gradients
+        extent = self.keys if by_keys else self.queries * self.group
         problem = (kernel.fn, self.card, self.dtype, self.variant, wanted)
         tile = _stepped_down.get(problem, wanted)
-        while True:
-            whole = self.keys // tile.keys if by_keys else self.queries * self.group // tile.rows
-            programs = (whole + self.sequences + 2) * self.kv_heads
+        while extent:
+            whole_tiles = extent // (tile.keys if by_keys else tile.rows)
+            programs = (whole_tiles + self.sequences + 2) * self.kv_heads
             _check_grid(self.card, programs, tile)
             try:
                 kernel[programs, parts](
@@ -137,12 +140,20 @@ class _Launcher:
                     num_stages=tile.stages,
                     enable_fp_fusion=True,
                 )
-                return
+                break
             except triton.OutOfResources:
-                smaller = tiles.smaller(tile)
-                if smaller is None:
+                next_tile = smaller(tile)
+                if next_tile is None:
                     raise
-                tile = _stepped_down[problem] = smaller
+                tile = _stepped_down[problem] = next_tile
+        return tile
+
+
+def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device's current stream."""
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+        return torch.cuda.device(x.device)
+    return _NO_SWITCH
 
 
 def _check_grid(card: Card, programs: int, tile: Tile) -> None:
@@ -155,27 +166,21 @@ def _check_grid(card: Card, programs: int, tile: Tile) -> None:
         )
 
 
-def _typical_length(tokens: int, sequences: int, longest: int) -> int:
-    """A lower bound on the length of the sequence that an average token is in."""
-    return max(tokens // max(sequences, 1), min(longest, tokens) ** 2 // max(tokens, 1))
-
-
 def _tf32_allowed(card: Card) -> bool:
     has_tf32 = card.arch.startswith("sm_") or card.arch == "gfx942"
     return has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-@functools.cache
 def _block(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return 16 if size <= 16 else 1 << (size - 1).bit_length()
 
 
 def _rows(x: Tensor) -> Rows:
     """Use a tensor in place, unless that would lose 16-byte loads that a copy would get."""
     token_stride, head_stride, stride = x.stride()
-    unit = 16 // x.element_size()
-    misaligned = x.data_ptr() % 16 or token_stride % unit or head_stride % unit
-    if stride != 1 or (misaligned and x.shape[2] % unit == 0):
+    size = x.itemsize
+    misaligned = (x.data_ptr() | token_stride * size | head_stride * size) % 16
+    if stride != 1 or (misaligned and x.shape[2] * size % 16 == 0):
         x = x.clone(memory_format=torch.contiguous_format)
         token_stride, head_stride, _ = x.stride()
     return Rows(x, token_stride, head_stride)
@@ -192,12 +197,7 @@ def _room_for_parts(grad: Tensor, parts: int) -> Tensor:
 
 def _add_parts(parts: Tensor, total: Tensor, count: int) -> None:
     tokens, heads, size = total.shape
-    block = min(_block(heads * size), 1024)
-    add_parts[(tokens * triton.cdiv(heads * size, block),)](
-        parts, total, count, heads * size, block
-    )
-
-
-def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device's current stream."""
-    return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
+    width = heads * size
+    block = min(_block(width), 1024)
+    grid = (tokens * triton.cdiv(width, block),)
+    add_parts[grid](parts, total, count, width, block, enable_fp_fusion=True)

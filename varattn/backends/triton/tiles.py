@@ -16,7 +16,24 @@ class Tiles(NamedTuple):
     dkv: Tile
 
 
-def choose(arch: str, head_block: int, element_size: int, typical_length: int) -> Tiles:
+class TileClass(NamedTuple):
+    arch: str
+    bits: int
+    head_size: int  # 64, 128 or 256: the least that holds both D and Dv
+    long: bool
+
+
+LONG = 768
+
+
+def is_long(tokens: int, sequences: int, longest: int, window: int) -> bool:
+    """Whether an average token is sure to be in a long sequence, and to see much of it."""
+    by_mean = tokens >= LONG * max(sequences, 1)
+    return window >= LONG // 2 and (by_mean or min(longest, tokens) ** 2 > LONG * tokens)
+
+
+def choose(kind: TileClass) -> Tiles:
+    element_size, head_block = kind.bits // 8, kind.head_size
     if element_size == 4 or head_block > 128:
         return Tiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(16, 64, 8, 1))
     if head_block <= 64:

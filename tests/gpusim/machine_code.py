@@ -1,0 +1,122 @@
+"""Reads a compiled kernel's machine code: its registers, and what its main loops hold."""
+
+import collections
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+
+
+class Loop(NamedTuple):
+    """Counts for one warp and one trip."""
+
+    instructions: int
+    edge: int  # of those, the ones that a forward branch can skip: an edge tile's masking
+    matrix: int
+    spills: int  # loads and stores of local memory
+    barriers: int
+    pipelined_loads: int  # asynchronous 128-bit copies to shared memory, or TMA
+    other_loads: int  # from global memory
+
+
+class Report(NamedTuple):
+    registers: int
+    shared_memory: int
+    spilled_bytes: int  # a thread; they matter only if a loop touches them
+    loops: list
+
+
+class _Instruction(NamedTuple):
+    place: int
+    name: str
+    target: int | None  # of a branch
+
+
+_NVIDIA = {
+    "matrix": r"HMMA|HGMMA|UTC\w*MMA",
+    "spills": r"LDL|STL",
+    "barriers": r"BAR\.",
+    "pipelined_loads": r"LDGSTS.*\.128|UTMALDG",
+    "other_loads": r"LDG\.|LDGSTS(?!.*\.128)",
+    "exponential": r"MUFU\.EX2",
+}
+_AMD = {
+    "matrix": r"v_mfma|v_wmma",
+    "spills": r"scratch_",
+    "barriers": r"s_barrier(?!_wait)",
+    "pipelined_loads": r"(global|buffer)_load_lds",
+    "other_loads": r"(global|buffer)_load(?!_lds)",
+    "exponential": r"v_exp_f32",
+}
+
+
+def inspect_launch(launch):
+    if launch.metadata.target.backend == "cuda":
+        usage = _cuobjdump(launch.binary, "-res-usage")
+        registers, spilled = (int(re.search(rf"{x}:(\d+)", usage)[1]) for x in ("REG", "STACK"))
+        loops = _main_loops(_sass(_cuobjdump(launch.binary, "-sass")), _NVIDIA)
+    else:
+        text, fields = launch.assembly, ("vgpr_count", "private_segment_fixed_size")
+        registers, spilled = (int(re.search(rf"\.{x}:\s+(\d+)", text)[1]) for x in fields)
+        loops = _main_loops(_amdgcn(text), _AMD)
+    return Report(registers, launch.metadata.shared, spilled, loops)
+
+
+def _cuobjdump(binary, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _sass(text):
+    code = []
+    for place, guard, name, operands in re.findall(
+        r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", text
+    ):
+        target = re.search(r"0x([0-9a-f]+)\s*$", operands) if name.startswith("BRA") else None
+        if guard.strip() != "@!PT":  # which never runs
+            code.append(_Instruction(int(place, 16), name, target and int(target[1], 16)))
+    return code
+
+
+def _amdgcn(text):
+    lines = [line.partition(";")[0].split() for line in text.splitlines()]
+    labels = {words[0][:-1]: i for i, words in enumerate(lines) if words and words[0][-1] == ":"}
+    return [
+        _Instruction(i, words[0], labels[words[1]] if re.match("s_c?branch", words[0]) else None)
+        for i, words in enumerate(lines)
+        if words and re.match(r"(s|v|ds|global|buffer|scratch|flat)_", words[0])
+    ]
+
+
+def _main_loops(code, kinds):
+    """The loops that take an exponential. Overlapping backward branches make one loop."""
+    last = next((x.place for x in reversed(code) if re.match(r"STG|(global|buffer)_store", x.name)), 0)
+    spans = []
+    # Past the last store lie only the stubs that retry a wait and jump back.
+    backward = [x for x in code if x.target is not None and x.target < x.place < last]
+    for start, stop in sorted((x.target, x.place) for x in backward):
+        if spans and start <= spans[-1][1]:
+            spans[-1][1] = max(stop, spans[-1][1])
+        else:
+            spans.append([start, stop])
+
+    loops = []
+    for start, stop in spans:
+        body = [x for x in code if start <= x.place <= stop]
+        counts = collections.Counter(
+            kind for x in body for kind, pattern in kinds.items() if re.match(pattern, x.name)
+        )
+        if not counts.pop("exponential", 0):
+            continue
+        edge = set()
+        for jump in (x for x in body if x.target is not None and x.place < x.target <= stop):
+            skipped = [x for x in body if jump.place < x.place < jump.target]
+            if not any(re.match(p, x.name) for x in skipped for p in kinds.values()):
+                edge.update(skipped)
+        loops.append(Loop(len(body), len(edge), *(counts[kind] for kind in Loop._fields[2:])))
+    return loops
