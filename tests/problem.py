@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import pytest
 import torch
 
 import varattn
@@ -138,11 +139,17 @@ def _off_by_one_element(x):
     return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
 
 
-def _far_apart(x):
-    """The last third of the rows start past element 2^31. Untouched pages cost no memory."""
-    stride = 2**31 // (len(x) * 2 // 3) // 16 * 16 + 16
-    storage = torch.empty(stride * len(x), dtype=x.dtype, device=x.device)
-    return storage.as_strided(x.shape, (stride, x.shape[2], 1)).copy_(x)
+def _far_apart(*tensors):
+    """The last third of the rows start past element 2^31. Untouched host pages cost no memory."""
+    first = tensors[0]
+    stride = 2**31 // (len(first) * 2 // 3) // 16 * 16 + 16
+    if first.is_cuda and torch.cuda.mem_get_info()[0] < 1.1 * stride * len(first) * first.itemsize:
+        pytest.skip("needs a GPU with more memory")
+    storage = first.new_empty(stride * len(first))
+    return tuple(
+        storage.as_strided(x.shape, (stride, x.shape[2], 1), i * 4096).copy_(x)
+        for i, x in enumerate(tensors)
+    )
 
 
 LAYOUTS = {
@@ -152,6 +159,6 @@ LAYOUTS = {
     "spaced elements": _each(lambda x: x.repeat_interleave(2, dim=2)[..., ::2]),
     "odd strides": _each(lambda x: torch.nn.functional.pad(x, (0, 3), value=torch.nan)[..., :-3]),
     "misaligned": _each(_off_by_one_element),
-    "far apart": _each(_far_apart),
+    "far apart": _far_apart,
     "broadcast gradient": lambda q, k, v, dout: (q, k, v, dout.new_ones(()).expand(dout.shape)),
 }

@@ -93,7 +93,8 @@ class TestWhenTritonCannotRun:
     @pytest.mark.parametrize("step", ["get_current_device", "launcher_cls"])
     def test_with_no_c_compiler(self, step):
         driver = StandInDriver("sm_80")
-        setattr(driver, step, mock.Mock(side_effect=RuntimeError("Failed to find C compiler")))
+        errors = [RuntimeError(f"Failed to find C compiler for {n}.c") for n in range(9)]
+        setattr(driver, step, mock.Mock(side_effect=errors))
         with active(driver):
             assert_falls_back_with_one_warning("Failed to find C compiler")
             with pytest.raises(ValueError, match="Failed to find C compiler"):

@@ -47,6 +47,21 @@ def test_huge_logits(target, tokens, size):
     assert all(x.isfinite().all() for x in results.values())
 
 
+def test_huge_logits_that_round(target):
+    results = solve(draw(Case([70], spread=1e5, dtype=torch.bfloat16)), target)
+    assert all(x.isfinite().all() for x in results.values())
+    assert results["dv"].abs().max() < 100  # a few rows of the output's gradient
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_query_that_sees_no_key_passes_nothing_on(target, sinks):
+    problem = draw(Case([5], [2], sinks=sinks, options=CAUSAL))
+    want = check(problem, target)
+    problem.dout[:3] = torch.nan
+    got = solve(problem, target)
+    assert all(torch.equal(got[name], want[name]) for name in want)
+
+
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 def test_a_nan_in_use_is_not_hidden(target, name):
     problem = draw(Case([10], heads=(1, 1)))

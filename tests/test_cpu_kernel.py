@@ -72,7 +72,7 @@ def test_several_python_threads_at_once(threads):
 
 
 def test_the_gil_is_released(monkeypatch):
-    """Python never switches threads of its own accord here, so the watcher runs only if we let go."""
+    """With no timed switch between threads, the watcher runs only if the kernel lets go."""
     entered, seen = threading.Event(), []
     state = {"inside": False}
     real_run = _cpu.run

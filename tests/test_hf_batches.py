@@ -237,6 +237,11 @@ def test_refused_arguments(extra, kind, words):
         tiny("llama", "varattn")(tensor(examples([5])), use_cache=False, **extra)
 
 
+def test_attentions_asked_for_in_the_config_are_refused():
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        tiny("llama", "varattn", output_attentions=True)(tensor(examples([5])))
+
+
 def test_packed_documents_after_a_cached_prefix_are_refused():
     model = tiny("llama", "varattn")
     cache = transformers.DynamicCache(config=model.config)
@@ -254,5 +259,7 @@ def test_other_models_are_refused(family):
 def test_the_mask_can_be_moved_but_not_computed_on():
     mask = describe_mask(2, 3, 3, attention_mask=torch.ones(2, 3))
     assert mask.detach().clone().contiguous().to("meta").mask.real.device.type == "meta"
+    with torch.inference_mode():
+        assert mask.to("cpu").to("meta").mask.real.device.type == "meta"
     with pytest.raises(NotImplementedError, match="computes on its attention mask"):
         torch.zeros(2, 1, 3, 3) + mask

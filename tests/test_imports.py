@@ -25,7 +25,7 @@ def python(code):
 def test_importing_is_light():
     code = """
 import sys, torch, varattn
-print([name for name in ("triton", "transformers") if name in sys.modules], torch.cuda.is_initialized())
+print(sorted({"triton", "transformers"} & set(sys.modules)), torch.cuda.is_initialized())
 """
     assert python(code) == "[] False"
 

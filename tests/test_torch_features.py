@@ -101,6 +101,16 @@ def test_one_tensor_twice_under_fullgraph(name):
     )
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+def test_sizes_that_depend_on_data_under_fullgraph():
+    def layer(x, real, starts):
+        x, cu = x[real.nonzero()[:, 0]], starts.nonzero()[:, 0]
+        return varattn.varlen_attention(x, x * 2, x + 1, cu, cu[-1].item(), causal=True)
+
+    inputs = torch.randn(9, 2, 8), torch.arange(9) > 1, torch.tensor([1, 0, 0, 1, 0, 0, 0, 1])
+    torch.testing.assert_close(compile_whole(layer)(*inputs), layer(*inputs))
+
+
 def test_an_exported_graph_differentiates():
     class Layer(torch.nn.Module):
         def forward(self, q, k):

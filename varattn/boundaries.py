@@ -1,5 +1,7 @@
 """Reads sequence boundaries on the host, and refuses bad ones."""
 
+import os
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -7,6 +9,14 @@ from torch import Tensor
 from varattn.call import Call
 
 Indices = NDArray[np.int64]
+
+
+def may_read(boundaries: Tensor) -> bool:
+    """On the CPU a look is free. Elsewhere it stalls the device, so the user must ask for it."""
+    value = os.environ.get("VARATTN_CHECK", "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"VARATTN_CHECK is {value!r}; it must be 0 or 1")
+    return value == "1" or boundaries.is_cpu
 
 
 def read_boundaries(name: str, cu_seqlens: Tensor, rows: int) -> Indices:

@@ -48,7 +48,7 @@ def describe_call(
     device = q.device
     q, k, v = _in_one_dtype(q, k, v, device)
     heads, head_size = _check_shapes(q, k, v)
-    cu_k = _check_sequences(q, k, cu_seqlens, options, device)
+    cu_k = _check_sequences(cu_seqlens, options, device)
     if options.alibi_slopes is not None:
         shapes = [(heads,), (cu_seqlens.shape[0] - 1, heads)]
         _check_per_head("alibi_slopes", options.alibi_slopes, shapes, device)
@@ -78,6 +78,26 @@ def describe_call(
         q, k, v, cu_seqlens, cu_k, options.seqused_q, options.seqused_k, options.alibi_slopes,
         sinks, seed, longest_q, longest_k, left, right, scale, softcap, dropout_p, options.backend,
     )  # fmt: skip
+
+
+def check_sizes(call: Call) -> None:
+    """The checks left for the op: while torch.compile traces, these numbers may be unknown."""
+    tokens, keys, entries = call.q.shape[0], call.k.shape[0], call.cu_q.shape[0]
+    if tokens * call.group > MAX_ROWS or keys > MAX_ROWS:
+        raise ValueError(
+            f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
+            f"each must be at most {MAX_ROWS}. Split the pack"
+        )
+    if not 1 <= entries <= MAX_ROWS:
+        raise ValueError(
+            f"cu_seqlens has {entries} entries; it must have one more than there are sequences, "
+            f"and at most {MAX_ROWS}"
+        )
+    if call.longest_q < 0 or call.longest_k < 0:
+        name = "max_seqlen" if call.longest_q < 0 else "max_seqlen_k"
+        raise ValueError(
+            f"{name} is {min(call.longest_q, call.longest_k)}; it must not be negative"
+        )
 
 
 def require_tensor(name: str, value: Any, *dims: str) -> None:
@@ -127,7 +147,7 @@ def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor, device: torch.device) -> tupl
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
-    tokens, heads, size = q.shape
+    _, heads, size = q.shape
     keys, kv_heads, key_size = k.shape
     values, value_heads, value_size = v.shape
     if heads == 0 or kv_heads == 0 or heads % kv_heads:
@@ -142,25 +162,13 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
         raise ValueError(
             f"v has shape {tuple(v.shape)}; it must have k's {keys} tokens and {kv_heads} heads"
         )
-    if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
-        raise ValueError(
-            f"q has {tokens} tokens x {heads // kv_heads} heads a group and k has {keys} tokens; "
-            f"each must be at most {MAX_ROWS}. Split the pack"
-        )
     return heads, size
 
 
-def _check_sequences(
-    q: Tensor, k: Tensor, cu_seqlens: Tensor, options: Options, device: torch.device
-) -> Tensor:
+def _check_sequences(cu_seqlens: Tensor, options: Options, device: torch.device) -> Tensor:
     """Check the four index tensors and return the keys' boundaries."""
     _check_indices("cu_seqlens", cu_seqlens, None, device)
     entries = cu_seqlens.shape[0]
-    if not 1 <= entries <= MAX_ROWS:
-        raise ValueError(
-            f"cu_seqlens has {entries} entries; it must have one more than there are sequences, "
-            f"and at most {MAX_ROWS}"
-        )
     if options.seqused_q is not None:
         _check_indices("seqused_q", options.seqused_q, entries - 1, device)
     if options.seqused_k is not None:
@@ -217,10 +225,7 @@ def _hint(name: str, value: Any) -> int:
         if not value.is_cpu or torch.compiler.is_compiling():
             return 0  # reading it would stall the device, or break the graph
         value = int(value)
-    length = require_integer(name, value)
-    if length < 0:
-        raise ValueError(f"{name} is {length}; it must not be negative")
-    return min(length, UNBOUNDED)
+    return min(require_integer(name, value), UNBOUNDED)
 
 
 def _number(name: str, value: Any) -> float:

@@ -4,15 +4,15 @@ Whatever depends on values, the environment or the hardware happens in here, whe
 does not look.
 """
 
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from varattn import backends
-from varattn.boundaries import read_sequences
+from varattn.boundaries import may_read, read_sequences
 from varattn.call import LOG2_E, TENSOR_FIELDS, Call, Gradients, Outputs, Upstream
+from varattn.checks import check_sizes
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
@@ -25,8 +25,9 @@ _UPSTREAM_FIELDS = len(Upstream._fields)
 
 def _run_forward(*fields: Any) -> tuple[Tensor, ...]:
     call = Call(*fields)
+    check_sizes(call)
     backend = backends.choose(call)
-    if _checking_requested() or call.q.is_cpu:
+    if may_read(call.cu_q):
         read_sequences(call)
     call = _for_backend(call)
     outputs = Outputs.empty(call)
@@ -45,13 +46,6 @@ def _run_backward(*fields: Any) -> tuple[Tensor, ...]:
     if given.scale <= 0:
         grads.dq.mul_(-1 if given.scale else 0)
     return grads.dq, grads.dk, grads.dv, _sink_gradient(call, stats, grads.delta)
-
-
-def _checking_requested() -> bool:
-    value = os.environ.get("VARATTN_CHECK", "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"VARATTN_CHECK is {value!r}; it must be 0 or 1")
-    return value == "1"
 
 
 def _for_backend(call: Call) -> Call:

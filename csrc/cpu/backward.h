@@ -50,7 +50,7 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
     for (int d = 0; d < p.value_size; d += kLanes) {
       products = fma(load(s.staging + d), load(s.dout + r * v_pitch + d), products);
     }
-    float delta = sum_of_lanes(products);
+    float delta = rows.end_key[r] > 0 ? sum_of_lanes(products) : 0;  // no key, no gradient
     if (p.dlse) delta -= p.dlse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]];
     s.row_max[r] = p.row_max[rows.first_stat + r];
     s.log_sum[r] = p.log_sum[rows.first_stat + r];

@@ -95,7 +95,9 @@ def _amdgcn(text):
 
 def _main_loops(code, kinds):
     """The loops that take an exponential. Overlapping backward branches make one loop."""
-    last = next((x.place for x in reversed(code) if re.match(r"STG|(global|buffer)_store", x.name)), 0)
+    last = next(
+        (x.place for x in reversed(code) if re.match(r"STG|(global|buffer)_store", x.name)), 0
+    )
     spans = []
     # Past the last store lie only the stubs that retry a wait and jump back.
     backward = [x for x in code if x.target is not None and x.target < x.place < last]

@@ -203,7 +203,9 @@ def _forward_batch(batch: _Batch, outputs: Outputs) -> None:
 
 def _backward_batch(batch: _Batch, upstream: Upstream, grads: Gradients) -> None:
     call, queries = batch.call, batch.queries
-    dout = queries.gather(upstream.dout)
+    blind = batch.row_high == 0  # a query that sees no key passes nothing on, not even a NaN
+    batch.q.masked_fill_(blind, 0)
+    dout = queries.gather(upstream.dout).masked_fill_(blind, 0)
     row_max, log_sum = (queries.gather_stat(stat) for stat in upstream.stats)
     delta = (dout * queries.gather(upstream.out)).sum(dim=3, keepdim=True)
     if upstream.dlse is not None:

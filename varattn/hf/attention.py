@@ -8,11 +8,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import masking_utils, modeling_utils
 
 from varattn.attention import varlen_attention
+from varattn.boundaries import may_read
 from varattn.hf.mask import Carrier, Mask, describe_mask, mask_from_keywords, require_known_model
 from varattn.hf.plan import Dense, Documents, Packed, plan, starts_at, within_documents
 from varattn.packing import pad_input
 
-# Keywords that may carry a tensor: those that we read, and those meant for the loss or other layers.
+# Keywords that may carry a tensor: those that we read, and those meant for others.
 _KNOWN_TENSORS = frozenset(
     {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
     | {"cache_position", "seq_idx", "num_items_in_batch", "shift_labels"}
@@ -32,8 +33,7 @@ def attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From (B, H, Q, D) queries and (B, Hkv, K, D) keys and values, the (B, Q, H, Dv) output."""
-    require_known_model(getattr(module, "config", None))
-    _refuse_unhandled(kwargs)
+    _refuse_unhandled(getattr(module, "config", None), kwargs)
     documents = Documents(
         kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids"), kwargs.get("max_length_q")
     )
@@ -48,8 +48,8 @@ def attention(
 
     if (mask.batch, mask.queries, mask.keys) != (len(query), query.shape[2], key.shape[2]):
         raise ValueError(
-            f"the attention mask is for {mask.batch} rows of {mask.queries} queries and {mask.keys} "
-            f"keys; this layer has {len(query)} rows of {query.shape[2]} and {key.shape[2]}"
+            f"the attention mask is for {mask.batch} rows of {mask.queries} queries and "
+            f"{mask.keys} keys; this layer has {len(query)} of {query.shape[2]} and {key.shape[2]}"
         )
     how = plan(mask, documents)
     if isinstance(how, Dense):
@@ -57,8 +57,9 @@ def attention(
     return _packed(query, key, value, mask, how, dropout, scaling), None
 
 
-def _refuse_unhandled(kwargs: dict[str, Any]) -> None:
-    if kwargs.get("output_attentions"):
+def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
+    require_known_model(config)
+    if kwargs.get("output_attentions", getattr(config, "output_attentions", False)):
         raise NotImplementedError(
             "output_attentions is True, but varattn never forms the attention weights; "
             'use attn_implementation="eager"'
@@ -76,7 +77,11 @@ def _refuse_unhandled(kwargs: dict[str, Any]) -> None:
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
     if cu_k is None or cu_k is cu_q:
         return
-    if cu_q is None or cu_k.shape != cu_q.shape or (cu_k.is_cpu and (cu_k != cu_q.cpu()).any()):
+    if (
+        cu_q is None
+        or cu_k.shape != cu_q.shape
+        or (may_read(cu_k) and not cu_k.equal(cu_q.to(cu_k)))
+    ):
         raise NotImplementedError(
             "cu_seq_lens_k differs from cu_seq_lens_q; through transformers varattn handles only "
             "self-attention, where they are equal"

@@ -56,7 +56,7 @@ class Mask:
 
 
 class Carrier(Tensor):
-    """Takes a Mask through a model, which expects a 4-D tensor. It has no elements to compute on."""
+    """Takes a Mask through a model, which expects a 4-D tensor. It has no elements."""
 
     mask: Mask
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -78,6 +78,8 @@ class Carrier(Tensor):
         aten, kwargs = torch.ops.aten, kwargs or {}
         if func in (aten.detach.default, aten.alias.default, aten.clone.default):
             return cls(args[0].mask)
+        if func.overloadpacket is aten.to:  # in inference mode it arrives whole
+            return func.decompose(*args, **kwargs)
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
             return cls(args[0].mask.to(kwargs.get("device") or args[0].device))
         raise NotImplementedError(

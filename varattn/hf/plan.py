@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from varattn.boundaries import read_boundaries
+from varattn.boundaries import may_read, read_boundaries
 from varattn.call import UNBOUNDED
 from varattn.hf.mask import Mask
 from varattn.packing import boundaries_at, boundaries_of, document_starts, longest
@@ -59,8 +59,8 @@ def _work_out(mask: Mask, documents: Documents) -> Packed | Dense:
     keys = mask.first_query + mask.queries  # a static cache has unwritten slots after these
     if mask.first_query < 0 or keys > mask.keys:
         raise ValueError(
-            f"the mask has {mask.keys} key slots; it must cover slots {mask.first_query} to {keys}, "
-            "where the queries are"
+            f"the mask has {mask.keys} key slots; it must cover slots {mask.first_query} to "
+            f"{keys}, where the queries are"
         )
     banded = mask.cells is None and (keys == mask.keys or mask.pattern.right == 0)
     whole = mask.real is None and mask.pattern.documents is None and not mask.first_query
@@ -97,7 +97,7 @@ def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.d
             f"cu_seq_lens_q is {cu_seq_lens.dtype} of shape {tuple(cu_seq_lens.shape)}; it must be "
             "one row of integers, over the flattened batch"
         )
-    if cu_seq_lens.is_cpu:
+    if may_read(cu_seq_lens):
         read_boundaries("cu_seq_lens_q", cu_seq_lens, batch * width)
     rows = torch.arange(batch + 1, dtype=torch.int32, device=device) * width
     return torch.cat([cu_seq_lens.to(rows).clamp(0, batch * width), rows]).sort().values
@@ -111,7 +111,7 @@ def starts_at(cu_seq_lens: Tensor, batch: int, width: int, device: torch.device)
 
 
 def within_documents(seen: Tensor | None, starts: Tensor, queries: int) -> Tensor:
-    """Narrow a boolean or additive mask. The queries are the first key slots; `starts` is (B, K)."""
+    """Narrow a boolean or additive mask by `starts` (B, K). The queries are the first slots."""
     document = starts.cumsum(1)
     together = document[:, None, :queries, None] == document[:, None, None, :]
     if seen is None:

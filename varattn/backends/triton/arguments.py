@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 # alone, and a new pack never compiles a new kernel.
 LENGTHS = ["sequences", "queries", "keys", "left", "right"]
 
+# A tile of rows, as one tensor for each chunk of columns. Kernels quote this name in signatures,
+# where Triton refuses other globals.
+Chunks = tuple[Any, ...]
+
 
 class Rows(NamedTuple):
     """A (tokens, heads, size) tensor whose last dimension is dense."""
@@ -13,6 +17,7 @@ class Rows(NamedTuple):
     data: Any
     token_stride: Any
     head_stride: Any
+    far_apart: Any  # 1 if offsets within a tile need 64 bits, else None
 
 
 class Pack(NamedTuple):
@@ -36,17 +41,24 @@ class Scoring(NamedTuple):
     kept_scale: Any
 
 
+class Columns(NamedTuple):
+    """A head, cut into `count` chunks. All are `width` wide but the last; widths are powers of 2."""
+
+    size: int
+    count: int
+    width: int
+    last_width: int
+
+
 class Variant(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
     group: int
     kv_heads: int
-    head_size: int
-    value_size: int
-    head_block: int  # the sizes, rounded up to powers of two
-    value_block: int
     windowed: bool  # the window has a left side
     slopes_stride: int  # from one sequence to the next
     tf32: bool
     block_m: int  # rows of a tile; row r is token r // group, head r % group
     block_n: int  # keys of a tile
+    qk: Columns  # of q and k
+    vo: Columns  # of v and the output

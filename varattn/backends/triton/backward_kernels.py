@@ -11,17 +11,30 @@ from varattn.backends.triton.arguments import LENGTHS, Pack, Rows, Scoring
 from varattn.backends.triton.memory import (
     load_rows,
     log_sums,
+    place_of_keys,
+    place_of_rows,
     stat_offset,
     store_rows,
-    token_and_head,
+    zero_rows,
 )
-from varattn.backends.triton.scores import INFINITY, LOG2_E, dot, kept, logits, mask_keys, slopes_of
+from varattn.backends.triton.scores import (
+    INFINITY,
+    add_weighted,
+    kept,
+    logits,
+    probabilities,
+    row_products,
+    slopes_of,
+)
 from varattn.backends.triton.sequence import (
     Band,
     find_tile,
     key_span,
+    keys_of_query,
+    mask_of_keys,
+    mask_of_rows,
     position_of,
-    rows_of_key,
+    row_span,
     slot_of,
 )
 
@@ -47,51 +60,53 @@ def query_gradients(
     V: tl.constexpr,
 ) -> None:
     """dQ and delta for one tile of rows."""
-    kv_head, b, place = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m)
+    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m)
     q_slot = slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
     k_slot = slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
     band = Band(q_slot.used, k_slot.used, left, right)
-    first_row = (tl.cdiv(q_slot.size * V.group, V.block_m) - 1 - place) * V.block_m
+    first_row = (tl.cdiv(q_slot.size * V.group, V.block_m) - 1 - nth) * V.block_m
     if first_row < 0:
         return
 
     row = first_row + tl.arange(0, V.block_m)
     live, owned = row < q_slot.used * V.group, row < q_slot.size * V.group
-    token, head = token_and_head(q_slot.start, row, kv_head, V)
+    place = place_of_rows(q_slot.start, first_row, kv_head, V)
+    token, head = place.token + place.token_step, place.head + place.head_step
     query = token - q_slot.start
-    q = load_rows(q_rows, token, head, live, V.head_size, V.head_block)
-    dout = load_rows(dout_rows, token, head, live, V.value_size, V.value_block)
-    out = load_rows(out_rows, token, head, live, V.value_size, V.value_block)
+    seeing = live & (keys_of_query(band, query)[1] > 0)  # the others get no gradient
+    q = load_rows(q_rows, place, seeing, V.qk)
+    dout = load_rows(dout_rows, place, seeing, V.vo)
+    out = load_rows(out_rows, place, seeing, V.vo)
     stat = stat_offset(q_slot.start, kv_head, queries, V) + row
     top = tl.load(stats + stat, mask=live, other=0.0)
     log_sum = tl.load(log_sums(stats, queries, V) + stat, mask=live, other=INFINITY)
-    delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
+    delta = tl.full((V.block_m,), 0.0, tl.float32)
+    for i in tl.static_range(len(out)):
+        delta += tl.sum(dout[i].to(tl.float32) * out[i].to(tl.float32), 1)
     if dlse is not None:
         delta -= tl.load(dlse + head.to(tl.int64) * queries + token, mask=live, other=0.0)
     delta = tl.where(log_sum == INFINITY, 0.0, delta)
     tl.store(deltas + stat, delta, mask=owned)
     slope = slopes_of(scoring, b, head, live, V)
-    to_log2 = scoring.scale * LOG2_E
 
-    dq = tl.full((V.block_m, V.head_block), 0.0, tl.float32)
-    begin, end, inner_begin, inner_end = key_span(band, first_row, V)
-    for first_key in tl.range(begin, end, V.block_n):
+    dq = zero_rows(tl.constexpr(V.block_m), V.qk)
+    span = key_span(band, first_row, V)
+    for first_key in tl.range(span.begin, span.end, V.block_n):
+        mask = mask_of_keys(band, query, first_key, span, V)
         key = first_key + tl.arange(0, V.block_n)
-        k = load_rows(k_rows, k_slot.start + key, kv_head, key < end, V.head_size, V.head_block)
-        v = load_rows(v_rows, k_slot.start + key, kv_head, key < end, V.value_size, V.value_block)
-        x = dot(q, k.T, None, V)
-        position = position_of(band, query)
-        x, bend = logits(scoring, x, slope[:, None], position[:, None], key[None, :])
-        x = mask_keys(x, band, query, first_key, inner_begin, inner_end, V)
-        p = tl.exp2((x - top[:, None]) * to_log2 - log_sum[:, None])
-        dp = dot(dout, v.T, None, V)
+        key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
+        wanted = key_place.token_step < span.end - first_key
+        k = load_rows(k_rows, key_place, wanted, V.qk)
+        distance = position_of(band, query)[:, None] - key[None, :]
+        x, bend = logits(scoring, mask, q, k, slope[:, None], distance, V)
+        p = probabilities(scoring, x, top[:, None], log_sum[:, None])
+        dp = row_products(None, dout, load_rows(v_rows, key_place, wanted, V.vo), V)
         if scoring.seed is not None:
             keep = kept(scoring, token[:, None], head[:, None], key[None, :])
             dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-        dq = dot(p * (dp - delta[:, None]) * bend, k, dq, V)
+        dq = add_weighted(dq, p * (dp - delta[:, None]) * bend, k, V)
 
-    dq = tl.where(live[:, None], dq * scoring.scale, 0.0)
-    store_rows(dq_rows, token, head, owned, dq, V.head_size)
+    store_rows(dq_rows, place, owned, seeing, dq, scoring.scale, V.qk)
 
 
 @triton.jit(do_not_specialize=LENGTHS)
@@ -117,90 +132,60 @@ def key_gradients(
 
     The grid's second axis splits the rows into parts. Part i writes head i * Hkv + kv_head.
     """
-    kv_head, b, place = find_tile(pack.cu_k, sequences, keys, 1, V.block_n)
+    kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n)
     q_slot = slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
     k_slot = slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
     band = Band(q_slot.used, k_slot.used, left, right)
-    if place >= tl.cdiv(k_slot.size, V.block_n):
+    if nth >= tl.cdiv(k_slot.size, V.block_n):
         return
 
-    first_key = place * V.block_n
+    first_key = nth * V.block_n
     key = first_key + tl.arange(0, V.block_n)
     live = key < k_slot.used
-    k = load_rows(k_rows, k_slot.start + key, kv_head, live, V.head_size, V.head_block)
-    v = load_rows(v_rows, k_slot.start + key, kv_head, live, V.value_size, V.value_block)
+    key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
+    k = load_rows(k_rows, key_place, live, V.qk)
+    v = load_rows(v_rows, key_place, live, V.vo)
     first_stat = stat_offset(q_slot.start, kv_head, queries, V)
-    to_log2 = scoring.scale * LOG2_E
 
-    last_key = tl.minimum(first_key + V.block_n, k_slot.used) - 1
-    begin, inner_end = rows_of_key(band, tl.minimum(first_key, last_key), V.group)
-    inner_begin, end = rows_of_key(band, last_key, V.group)
-    end = tl.where(last_key < first_key, begin, end)
-    tiles = tl.cdiv(end - begin, V.block_m)
+    span = row_span(band, first_key, V)
+    tiles = tl.cdiv(span.end - span.begin, V.block_m)
     share = tl.cdiv(tiles, tl.num_programs(1))
     first_tile = tl.program_id(1) * share
 
-    dk = tl.full((V.block_n, V.head_block), 0.0, tl.float32)
-    dv = tl.full((V.block_n, V.value_block), 0.0, tl.float32)
+    dk = zero_rows(tl.constexpr(V.block_n), V.qk)
+    dv = zero_rows(tl.constexpr(V.block_n), V.vo)
     for tile in tl.range(first_tile, tl.minimum(first_tile + share, tiles)):
-        # A row past the end loads as zeros, so it adds nothing and needs no mask.
-        first_row = begin + tile * V.block_m
+        first_row = span.begin + tile * V.block_m
+        mask = mask_of_rows(band, key, first_row, span, V)
         row = first_row + tl.arange(0, V.block_m)
-        wanted = row < end
-        token, head = token_and_head(q_slot.start, row, kv_head, V)
-        q = load_rows(q_rows, token, head, wanted, V.head_size, V.head_block)
-        dout = load_rows(dout_rows, token, head, wanted, V.value_size, V.value_block)
+        wanted = tl.arange(0, V.block_m) < span.end - first_row
+        place = place_of_rows(q_slot.start, first_row, kv_head, V)
+        token, head = place.token + place.token_step, place.head + place.head_step
+        q = load_rows(q_rows, place, wanted, V.qk)
+        slope = slopes_of(scoring, b, head, wanted, V)
+        distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
+        x, bend = logits(scoring, mask, k, q, slope[None, :], distance, V)
         top = tl.load(stats + first_stat + row, mask=wanted, other=0.0)
         log_sum = tl.load(log_sums(stats, queries, V) + first_stat + row, mask=wanted, other=0.0)
-        delta = tl.load(deltas + first_stat + row, mask=wanted, other=0.0)
+        p = probabilities(scoring, x, top[None, :], log_sum[None, :])
 
-        x = dot(k, q.T, None, V)
-        slope = slopes_of(scoring, b, head, wanted, V)
-        position = position_of(band, token - q_slot.start)
-        x, bend = logits(scoring, x, slope[None, :], position[None, :], key[:, None])
-        x = _mask_rows(x, band, key, first_row, inner_begin, inner_end, V)
-        p = tl.exp2((x - top[None, :]) * to_log2 - log_sum[None, :])
-        dp = dot(v, dout.T, None, V)
+        dout = load_rows(dout_rows, place, wanted, V.vo)
+        dp = row_products(None, v, dout, V)
         kept_p = p
         if scoring.seed is not None:
             keep = kept(scoring, token[None, :], head[None, :], key[:, None])
             kept_p = tl.where(keep, p, 0.0)
             dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-        dv = dot(kept_p, dout, dv, V)
-        dk = dot(p * (dp - delta[None, :]) * bend, q, dk, V)
+        dv = add_weighted(dv, kept_p, dout, V)
+        delta = tl.load(deltas + first_stat + row, mask=wanted, other=0.0)
+        dk = add_weighted(dk, p * (dp - delta[None, :]) * bend, q, V)
 
-    if scoring.seed is not None:
-        dv *= scoring.kept_scale
     owned = key < k_slot.size
-    part_head = tl.program_id(1) * V.kv_heads + kv_head
-    dk = tl.where(live[:, None], dk * scoring.scale, 0.0)
-    store_rows(dk_rows, k_slot.start + key, part_head, owned, dk, V.head_size)
-    dv = tl.where(live[:, None], dv, 0.0)
-    store_rows(dv_rows, k_slot.start + key, part_head, owned, dv, V.value_size)
-
-
-@triton.jit
-def _mask_rows(
-    x: tl.tensor,
-    band: Band,
-    key: tl.tensor,
-    first_row: tl.tensor,
-    inner_begin: tl.tensor,
-    inner_end: tl.tensor,
-    V: tl.constexpr,
-) -> tl.tensor:
-    """`mask_keys` for a (keys, rows) tile."""
-    on_edge = first_row < inner_begin
-    if V.windowed:
-        on_edge |= first_row + V.block_m > inner_end
-    if on_edge:
-        begin, end = rows_of_key(band, key, V.group)
-        column = tl.arange(0, V.block_m)[None, :]
-        seen = column >= (begin - first_row)[:, None]
-        if V.windowed:
-            seen &= column < (end - first_row)[:, None]
-        x = tl.where(seen, x, -INFINITY)
-    return x
+    part = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
+    store_rows(dk_rows, part, owned, live, dk, scoring.scale, V.qk)
+    store_rows(
+        dv_rows, part, owned, live, dv, 1.0 if scoring.seed is None else scoring.kept_scale, V.vo
+    )
 
 
 @triton.jit(do_not_specialize=["count"])

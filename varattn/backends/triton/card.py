@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import triton
 
+# Triton would run the C compiler again at every call, and word its error differently each time.
+_failures: dict[Any, str] = {}
+
 
 class Card(NamedTuple):
     arch: str  # "sm_80", "gfx942"
@@ -19,11 +22,15 @@ def current_card() -> Card:
 
 def why_unusable() -> str | None:
     """Why the current GPU cannot run our kernels, with the cure; None if it can."""
+    config = triton.runtime.driver
+    before = config._active
+    if before in _failures:
+        return _failures[before]
     try:
-        driver = triton.runtime.driver.active
-        return _try_out(driver, driver.get_current_device())
+        return _try_out(config.active, config.active.get_current_device())
     except Exception as error:  # Triton raises many kinds, from its compiler's subprocess too
-        return _cannot_launch(error)
+        _failures[before] = _cannot_launch(error)
+        return _failures[before]
 
 
 @functools.cache

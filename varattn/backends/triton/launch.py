@@ -1,14 +1,16 @@
 """Turns a call into kernel launches. It reads no device memory."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from varattn import dropout
-from varattn.backends.triton.arguments import Pack, Rows, Scoring, Variant
+from varattn.backends.triton.arguments import Columns, Pack, Rows, Scoring, Variant
 from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
 from varattn.backends.triton.card import Card, current_card, why_unusable
 from varattn.backends.triton.forward_kernel import attend
@@ -74,14 +76,10 @@ class Launcher:
             call.left,
             call.right,
         )
-        head_block, value_block = _block(head_size), _block(value_size)
+        self.sizes = head_size, value_size
         self.variant = (
             self.group,
             self.kv_heads,
-            head_size,
-            value_size,
-            head_block,
-            value_block,
             call.left != UNBOUNDED,
             0 if call.slopes is None else call.slopes.stride(0),
             self.dtype == torch.float32 and _tf32_allowed(self.card),
@@ -89,7 +87,7 @@ class Launcher:
         self.tile_class = TileClass(
             self.card.arch,
             self.dtype.itemsize * 8,
-            max(head_block, value_block, 64),
+            _block(max(head_size, value_size, 64)),
             is_long(self.keys, self.sequences, call.longest_k, call.left + call.right),
         )
         self.tiles: Tiles = choose(self.tile_class)
@@ -125,7 +123,7 @@ class Launcher:
     def _launch(self, kernel: Any, wanted: Tile, parts: int, *arguments: Any) -> Tile:
         by_keys = kernel is key_gradients
         extent = self.keys if by_keys else self.queries * self.group
-        problem = (kernel.fn, self.card, self.dtype, self.variant, wanted)
+        problem = (kernel.fn, self.card, self.dtype, self.variant, self.sizes, wanted)
         tile = _stepped_down.get(problem, wanted)
         while extent:
             whole_tiles = extent // (tile.keys if by_keys else tile.rows)
@@ -135,7 +133,7 @@ class Launcher:
                 kernel[programs, parts](
                     *self.arguments,
                     *arguments,
-                    Variant(*self.variant, tile.rows, tile.keys),
+                    _variant(self.variant, self.sizes, tile),
                     num_warps=tile.warps,
                     num_stages=tile.stages,
                     enable_fp_fusion=True,
@@ -154,6 +152,23 @@ def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     if x.is_cuda and x.get_device() != torch.cuda.current_device():
         return torch.cuda.device(x.device)
     return _NO_SWITCH
+
+
+@functools.cache
+def _variant(
+    fixed: tuple[int, int, bool, int, bool], sizes: tuple[int, int], tile: Tile
+) -> Variant:
+    head, value = (tl.constexpr(_columns(size, tile.chunk)) for size in sizes)
+    return Variant(*fixed, tile.rows, tile.keys, head, value)
+
+
+def _columns(size: int, widest: int) -> Columns:
+    """Chunks that waste little: 96 is 64 + 32, and 192 is 128 + 64."""
+    width = min(_block(size), widest)
+    if 32 < size <= width * 3 // 4:
+        width //= 2
+    count = -(-size // width)
+    return Columns(size, count, width, _block(size - (count - 1) * width))
 
 
 def _check_grid(card: Card, programs: int, tile: Tile) -> None:
@@ -183,7 +198,8 @@ def _rows(x: Tensor) -> Rows:
     if stride != 1 or (misaligned and x.shape[2] * size % 16 == 0):
         x = x.clone(memory_format=torch.contiguous_format)
         token_stride, head_stride, _ = x.stride()
-    return Rows(x, token_stride, head_stride)
+    far_apart = (token_stride + 1) * 256 + head_stride * x.shape[1] >= 2**31
+    return Rows(x, token_stride, head_stride, 1 if far_apart else None)
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

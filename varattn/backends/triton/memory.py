@@ -1,45 +1,76 @@
-"""Device helpers: loading and storing tiles of rows, with 64-bit offsets."""
+"""Device helpers: where a tile lies, and loading and storing it as a tuple of column chunks."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.arguments import Rows
+from varattn.backends.triton.arguments import Chunks, Rows
+
+
+class Place(NamedTuple):
+    """A tile's row i is at (token + token_step[i], head + head_step[i]).
+
+    The scalars take the 64-bit arithmetic. The steps are small, and mostly the same on every trip.
+    """
+
+    token: Any
+    head: Any
+    token_step: Any
+    head_step: Any
 
 
 @triton.jit
-def load_rows(
-    rows: Rows,
-    token: tl.tensor,
-    head: tl.tensor,
-    wanted: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """A (rows, BLOCK) tile, with zeros past SIZE and in the rows not wanted."""
-    pointers, mask = _locate(rows, token, head, wanted, SIZE, BLOCK)
-    return tl.load(pointers, mask=mask, other=0.0)
+def place_of_rows(
+    start: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
+) -> Place:
+    """Row r of the sequence at `start` is its token r // group, under head r % group."""
+    step = tl.arange(0, V.block_m)
+    if V.block_m % V.group != 0:  # else every tile starts on a token's first head
+        step += first_row % V.group
+    token_step = (step.to(tl.uint32) // V.group).to(tl.int32)  # unsigned division is cheaper
+    head_step = step - token_step * V.group
+    return Place(start + first_row // V.group, kv_head * V.group, token_step, head_step)
+
+
+@triton.jit
+def place_of_keys(token: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> Place:
+    return Place(token, kv_head, tl.arange(0, V.block_n), tl.full((V.block_n,), 0, tl.int32))
+
+
+@triton.jit
+def load_rows(rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr) -> "Chunks":
+    """Zeros stand past the head size, and in the rows not wanted."""
+    chunks = ()  # type: Chunks
+    for i in tl.static_range(tl.constexpr(COLUMNS.count)):
+        pointers, mask = _locate(rows, place, wanted, COLUMNS, i)
+        chunks += (tl.load(pointers, mask=mask, other=0.0),)
+    return chunks
 
 
 @triton.jit
 def store_rows(
     rows: Rows,
-    token: tl.tensor,
-    head: tl.tensor,
-    wanted: tl.tensor,
-    tile: tl.tensor,
-    SIZE: tl.constexpr,
+    place: Place,
+    owned: tl.tensor,
+    live: tl.tensor,
+    chunks: "Chunks",
+    factor: tl.tensor,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    pointers, mask = _locate(rows, token, head, wanted, SIZE, tile.shape[1])
-    tl.store(pointers, tile.to(rows.data.dtype.element_ty), mask=mask)
+    """Of the rows owned, the live ones get chunks * factor and the others 0, whatever they held."""
+    for i in tl.static_range(tl.constexpr(COLUMNS.count)):
+        pointers, mask = _locate(rows, place, owned, COLUMNS, i)
+        values = tl.where(live[:, None], chunks[i] * factor, 0.0)
+        tl.store(pointers, values.to(rows.data.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def token_and_head(
-    start: tl.tensor, row: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where a sequence's rows lie in q. Unsigned division by a constant is the cheaper kind."""
-    query = (row.to(tl.uint32) // V.group).to(tl.int32)
-    return start + query, kv_head * V.group + (row - query * V.group)
+def zero_rows(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Chunks":
+    chunks = ()  # type: Chunks
+    for i in tl.static_range(tl.constexpr(COLUMNS.count)):
+        chunks += (tl.full((ROWS, _width(COLUMNS, i)), 0.0, tl.float32),)
+    return chunks
 
 
 @triton.jit
@@ -56,23 +87,26 @@ def log_sums(stats: tl.tensor, queries: tl.tensor, V: tl.constexpr) -> tl.tensor
     return stats + queries.to(tl.int64) * (V.kv_heads * V.group)
 
 
+@triton.constexpr_function
+def _width(columns: Any, index: int) -> int:
+    return columns.last_width if index == columns.count - 1 else columns.width
+
+
 @triton.jit
 def _locate(
-    rows: Rows,
-    token: tl.tensor,
-    head: tl.tensor,
-    wanted: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     # Where a row is a whole number of 16-byte units, the launcher has made the strides so too.
     # Rounding them changes nothing, but tells the compiler, which then loads 16 bytes at a time.
     UNIT: tl.constexpr = 128 // rows.data.dtype.element_ty.primitive_bitwidth
-    STEP: tl.constexpr = UNIT if SIZE % UNIT == 0 else 1
-    offset = token.to(tl.int64) * (rows.token_stride // STEP * STEP)
-    offset += head.to(tl.int64) * (rows.head_stride // STEP * STEP)
-    column = tl.arange(0, BLOCK)[None, :]
+    STEP: tl.constexpr = UNIT if COLUMNS.size % UNIT == 0 else 1
+    token_stride, head_stride = rows.token_stride // STEP * STEP, rows.head_stride // STEP * STEP
+    first = place.token.to(tl.int64) * token_stride + place.head.to(tl.int64) * head_stride
+    OFFSET: tl.constexpr = tl.int32 if rows.far_apart is None else tl.int64
+    steps = place.token_step.to(OFFSET) * token_stride + place.head_step.to(OFFSET) * head_stride
+
+    column = tl.arange(0, _width(COLUMNS, INDEX))[None, :]
     mask = wanted[:, None]
-    if SIZE < BLOCK:
-        mask = mask & (column < SIZE)
-    return rows.data + offset[:, None] + column, mask
+    if INDEX * COLUMNS.width + _width(COLUMNS, INDEX) > COLUMNS.size:
+        mask = mask & (column < COLUMNS.size - INDEX * COLUMNS.width)
+    return rows.data + first + (steps[:, None] + column) + INDEX * COLUMNS.width, mask

@@ -7,8 +7,7 @@ would fuse `x * c - m` into an FMA whose rounding error overflows exp2 when logi
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.arguments import Scoring
-from varattn.backends.triton.sequence import Band, keys_of_query
+from varattn.backends.triton.arguments import Chunks, Scoring
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -17,9 +16,34 @@ _DROPOUT_STEP = tl.constexpr(0x9E3779B9)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """total + a @ b in float32, with a rounded to b's dtype. `total` may be None."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="tf32" if V.tf32 else "ieee")
+def row_products(total: tl.tensor, a: "Chunks", b: "Chunks", V: tl.constexpr) -> tl.tensor:
+    """total + a @ b.T in float32. `total` may be None."""
+    for i in tl.static_range(len(a)):
+        total = _dot(a[i], b[i].T, total, V)
+    return total
+
+
+@triton.jit
+def add_weighted(total: "Chunks", weights: tl.tensor, rows: "Chunks", V: tl.constexpr) -> "Chunks":
+    """total + weights @ rows, with the weights rounded to the rows' dtype."""
+    rounded = weights.to(rows[0].dtype)
+    result = ()  # type: Chunks
+    for i in tl.static_range(len(rows)):
+        result += (_dot(rounded, rows[i], total[i], V),)
+    return result
+
+
+@triton.jit
+def scaled(chunks: "Chunks", factor: tl.tensor) -> "Chunks":
+    result = ()  # type: Chunks
+    for i in tl.static_range(len(chunks)):
+        result += (chunks[i] * factor,)
+    return result
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision="tf32" if V.tf32 else "ieee")
 
 
 @triton.jit
@@ -37,41 +61,32 @@ def slopes_of(
 
 @triton.jit
 def logits(
-    scoring: Scoring, x: tl.tensor, slope: tl.tensor, position: tl.tensor, key: tl.tensor
+    scoring: Scoring,
+    mask: tl.tensor,
+    a: "Chunks",
+    b: "Chunks",
+    slope: tl.tensor,
+    distance: tl.tensor,
+    V: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Softcap, then ALiBi. Also gives the derivative of the logit by q.k."""
-    bend = 1.0
-    if scoring.softcap is not None:
-        t = _tanh(x * (scoring.scale / scoring.softcap))
-        x = t * (scoring.softcap / scoring.scale)
-        bend = 1.0 - t * t
+    """a @ b.T with softcap, ALiBi and an additive mask, and the derivative of that by a @ b.T."""
+    if scoring.softcap is None:
+        x, bend = row_products(mask, a, b, V), 1.0
+    else:
+        t = _tanh(row_products(None, a, b, V) * (scoring.scale / scoring.softcap))
+        x, bend = tl.fma(t, scoring.softcap / scoring.scale, mask), 1.0 - t * t
     if scoring.slopes is not None:
-        x = tl.fma(-slope, tl.abs((position - key).to(tl.float32)), x)
+        x = tl.fma(-slope, tl.abs(distance.to(tl.float32)), x)
     return x, bend
 
 
 @triton.jit
-def mask_keys(
-    x: tl.tensor,
-    band: Band,
-    query: tl.tensor,
-    first_key: tl.tensor,
-    inner_begin: tl.tensor,
-    inner_end: tl.tensor,
-    V: tl.constexpr,
-) -> tl.tensor:
-    """-inf in the unseen cells of a (rows, keys) tile. A tile of inner keys skips the work."""
-    on_edge = first_key + V.block_n > inner_end
-    if V.windowed:
-        on_edge |= first_key < inner_begin
-    if on_edge:
-        begin, end = keys_of_query(band, query)
-        column = tl.arange(0, V.block_n)[None, :]
-        seen = column < (end - first_key)[:, None]
-        if V.windowed:
-            seen &= column >= (begin - first_key)[:, None]
-        x = tl.where(seen, x, -INFINITY)
-    return x
+def probabilities(scoring: Scoring, x: tl.tensor, top: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    """P again, from the saved statistics.
+
+    Another tile shape may round q.k differently, and one ulp of a huge logit would overflow exp2.
+    """
+    return tl.exp2(tl.minimum(x - top, 0.0) * (scoring.scale * LOG2_E) - log_sum)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class Slot(NamedTuple):
-    """One sequence's tokens on one side. They lie inside the tensor whatever the boundaries hold."""
+    """One sequence's tokens on one side: inside the tensor, whatever the boundaries hold."""
 
     start: Any
     size: Any
@@ -23,6 +23,15 @@ class Band(NamedTuple):
     right: Any
 
 
+class Span(NamedTuple):
+    """What a tile walks over, [begin, end), and the part of that which all of the tile sees."""
+
+    begin: Any
+    end: Any
+    inner_begin: Any
+    inner_end: Any
+
+
 @triton.jit
 def find_tile(
     cu: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, GROUP: tl.constexpr, BLOCK: tl.constexpr
@@ -30,8 +39,8 @@ def find_tile(
     """This program's key head, its sequence b, and its place among that sequence's programs.
 
     Sequence b's first program is number cu[b] * GROUP // BLOCK + b + 1. That rises strictly and
-    leaves room for all its tiles, so the grid follows from shapes alone. The tokens before the first
-    boundary are sequence -1, and those after the last are sequence `sequences`.
+    leaves room for all its tiles, so the grid follows from shapes alone. The tokens before the
+    first boundary are sequence -1, and those after the last are sequence `sequences`.
     """
     programs_a_head = tokens * GROUP // BLOCK + sequences + 2
     kv_head = tl.program_id(0) // programs_a_head
@@ -80,13 +89,71 @@ def rows_of_key(band: Band, key: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.ten
 
 
 @triton.jit
-def key_span(band: Band, first_row: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For a tile of rows: the keys to walk, from a whole tile, and those that every row sees."""
+def key_span(band: Band, first_row: tl.tensor, V: tl.constexpr) -> Span:
+    """The keys of a tile of rows. Key tiles are counted from the sequence's start."""
     last_row = tl.minimum(first_row + V.block_m, band.queries * V.group) - 1
     begin, inner_end = keys_of_query(band, first_row // V.group)
     inner_begin, end = keys_of_query(band, last_row // V.group)
-    begin = begin // V.block_n * V.block_n if V.windowed else 0
-    return begin, tl.where(last_row < first_row, begin, end), inner_begin, inner_end
+    begin = begin // V.block_n * V.block_n if V.windowed else tl.full((), 0, tl.int32)
+    return Span(begin, tl.where(last_row < first_row, begin, end), inner_begin, inner_end)
+
+
+@triton.jit
+def row_span(band: Band, first_key: tl.tensor, V: tl.constexpr) -> Span:
+    """The rows of a tile of keys."""
+    last_key = tl.minimum(first_key + V.block_n, band.keys) - 1
+    begin, inner_end = rows_of_key(band, tl.minimum(first_key, last_key), V.group)
+    inner_begin, end = rows_of_key(band, last_key, V.group)
+    return Span(begin, tl.where(last_key < first_key, begin, end), inner_begin, inner_end)
+
+
+@triton.jit
+def _additive_mask(
+    begin: tl.tensor, end: tl.tensor, on_edge: tl.tensor, LENGTH: tl.constexpr
+) -> tl.tensor:
+    """A tile whose row i is 0 in columns [begin[i], end[i]) and -inf elsewhere.
+
+    A bound that is None is not tested, and nor is a tile off the edge. The first product starts
+    from this tile. So the branch comes before the loop's loads and products, and leaves them one
+    straight block: the compiler then keeps P in registers, and spills far less.
+    """
+    ROWS: tl.constexpr = (end if begin is None else begin).shape[0]
+    mask = tl.full((ROWS, LENGTH), 0.0, tl.float32)
+    if on_edge:
+        column = tl.arange(0, LENGTH)[None, :]
+        if begin is not None:
+            mask = tl.where(column < begin[:, None], float("-inf"), mask)
+        if end is not None:
+            mask = tl.where(column >= end[:, None], float("-inf"), mask)
+    return mask
+
+
+@triton.jit
+def mask_of_keys(
+    band: Band, query: tl.tensor, first_key: tl.tensor, span: Span, V: tl.constexpr
+) -> tl.tensor:
+    """The additive mask of a (rows, keys) tile."""
+    begin, end = keys_of_query(band, query)
+    on_edge = first_key + V.block_n > span.inner_end
+    if V.windowed:
+        on_edge |= first_key < span.inner_begin
+    return _additive_mask(
+        begin - first_key if V.windowed else None, end - first_key, on_edge, V.block_n
+    )
+
+
+@triton.jit
+def mask_of_rows(
+    band: Band, key: tl.tensor, first_row: tl.tensor, span: Span, V: tl.constexpr
+) -> tl.tensor:
+    """The additive mask of a (keys, rows) tile. Rows past the last load as zeros, and need none."""
+    begin, end = rows_of_key(band, key, V.group)
+    on_edge = first_row < span.inner_begin
+    if V.windowed:
+        on_edge |= first_row + V.block_m > span.inner_end
+    return _additive_mask(
+        begin - first_row, end - first_row if V.windowed else None, on_edge, V.block_m
+    )
 
 
 @triton.jit

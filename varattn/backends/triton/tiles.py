@@ -8,6 +8,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    chunk: int = 256
 
 
 class Tiles(NamedTuple):
