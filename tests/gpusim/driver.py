@@ -1,5 +1,6 @@
 """A Triton driver for a card that is not there. Kernels compile for it, within its limits."""
 
+import collections
 import contextlib
 import functools
 from pathlib import Path
@@ -30,6 +31,7 @@ class Launch(NamedTuple):
     grid: tuple
     metadata: tuple
     binary: bytes
+    counts: collections.Counter  # of bytes and FLOPs, if the kernel ran
 
     @property
     def assembly(self):
@@ -73,12 +75,17 @@ class StandInDriver:
     def launcher_cls(self, source, metadata):
         return functools.partial(self._launch, source, metadata)
 
-    def _launch(self, source, metadata, x, y, z, stream, binary, *rest):
+    def _launch(self, source, metadata, x, y, z, stream, binary, _packed, _info, _enter, _exit, *arguments):
         threads = metadata.num_warps * self.target.warp_size
         most = 2**31 - 1 if self.target.backend == "cuda" else (2**32 - 1) // threads
         if not (0 < x <= most and 0 < y <= 65_535 and 0 < z <= 65_535):
             raise RuntimeError(f"{self.arch} cannot launch a grid of {(x, y, z)}")
-        self.launches.append(Launch(metadata.name, (x, y, z), metadata, binary))
+        launch = Launch(metadata.name, (x, y, z), metadata, binary, collections.Counter())
+        self.launches.append(launch)
+        self.execute(launch, source.signature, arguments)
+
+    def execute(self, launch, signature, arguments):
+        """This driver only compiles."""
 
 
 @contextlib.contextmanager

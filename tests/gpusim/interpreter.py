@@ -103,7 +103,7 @@ def interpreted(arch="sm_80", choose_programs=range, **card):
         mock.patch.multiple(
             triton.JITFunction,
             run=lambda kernel, *args, **kwargs: run.launch(kernel, *args, **kwargs),
-            __call__=lambda helper, *args, **kwargs: _rewritten(helper.fn)(*args, **kwargs),
+            __call__=lambda helper, *args, **kw: _rewritten(helper.fn)(*map(_unwrap, args), **kw),
         ),
         mock.patch.multiple(
             _Builder,
@@ -135,6 +135,11 @@ def _wrap(value):
     if isinstance(value, float):
         return tl.tensor(_Handle(np.array([value], np.float32), tl.float32), tl.float32)
     return stock._implicit_cvt(value)
+
+
+def _unwrap(value):
+    """The compiler looks through a constexpr for an attribute; the interpreter does not."""
+    return value.value if isinstance(value, tl.constexpr) else value
 
 
 def _widen(x):

@@ -1,5 +1,8 @@
 """Which addresses a kernel may touch: the elements of its tensor arguments, and nothing between."""
 
+import ctypes
+import functools
+
 import numpy as np
 import torch
 
@@ -26,6 +29,10 @@ class Footprint:
         self.start = tensor.data_ptr()
         self.stop = self.start + sum(s * (n - 1) for s, n in self.dims) + self.run
 
+    @functools.cached_property
+    def bytes(self):
+        return np.frombuffer((ctypes.c_ubyte * (self.stop - self.start)).from_address(self.start), "u1")
+
     def holds(self, addresses, width):
         offsets = addresses - self.start
         for stride, count in self.dims:
@@ -39,13 +46,13 @@ class Bounds:
         self.footprints = [Footprint(x) for x in tensors]
 
     def check(self, addresses, width, kind):
-        """Raise unless one tensor holds `width` bytes at every address."""
+        """The one tensor's footprint that holds `width` bytes at every address; raise if none does."""
         if not addresses.size:
-            return
+            return None
         addresses = addresses.astype(np.int64)
         low, high = int(addresses.min()), int(addresses.max()) + width
         for footprint in self.footprints:
             within = footprint.start <= low and high <= footprint.stop
             if within and (not footprint.dims or footprint.holds(addresses, width).all()):
-                return
+                return footprint
         raise IndexError(f"out-of-bounds {kind} of {width} bytes, within {low:#x} to {high:#x}")

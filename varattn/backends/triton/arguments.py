@@ -42,12 +42,10 @@ class Scoring(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A head, cut into `count` chunks. All are `width` wide but the last; widths are powers of 2."""
+    """A head, cut into chunks. Their widths are powers of two, all equal but the last."""
 
     size: int
-    count: int
-    width: int
-    last_width: int
+    widths: tuple[int, ...]
 
 
 class Variant(NamedTuple):

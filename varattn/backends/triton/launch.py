@@ -167,8 +167,8 @@ def _columns(size: int, widest: int) -> Columns:
     width = min(_block(size), widest)
     if 32 < size <= width * 3 // 4:
         width //= 2
-    count = -(-size // width)
-    return Columns(size, count, width, _block(size - (count - 1) * width))
+    whole = (size - 1) // width
+    return Columns(size, (*[width] * whole, _block(size - whole * width)))
 
 
 def _check_grid(card: Card, programs: int, tile: Tile) -> None:

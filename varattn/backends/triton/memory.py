@@ -42,7 +42,7 @@ def place_of_keys(token: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> Plac
 def load_rows(rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr) -> "Chunks":
     """Zeros stand past the head size, and in the rows not wanted."""
     chunks = ()  # type: Chunks
-    for i in tl.static_range(tl.constexpr(COLUMNS.count)):
+    for i in tl.static_range(tl.constexpr(len(COLUMNS.widths))):
         pointers, mask = _locate(rows, place, wanted, COLUMNS, i)
         chunks += (tl.load(pointers, mask=mask, other=0.0),)
     return chunks
@@ -59,7 +59,7 @@ def store_rows(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Of the rows owned, the live ones get chunks * factor and the others 0, whatever they held."""
-    for i in tl.static_range(tl.constexpr(COLUMNS.count)):
+    for i in tl.static_range(tl.constexpr(len(COLUMNS.widths))):
         pointers, mask = _locate(rows, place, owned, COLUMNS, i)
         values = tl.where(live[:, None], chunks[i] * factor, 0.0)
         tl.store(pointers, values.to(rows.data.dtype.element_ty), mask=mask)
@@ -68,8 +68,8 @@ def store_rows(
 @triton.jit
 def zero_rows(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Chunks":
     chunks = ()  # type: Chunks
-    for i in tl.static_range(tl.constexpr(COLUMNS.count)):
-        chunks += (tl.full((ROWS, _width(COLUMNS, i)), 0.0, tl.float32),)
+    for i in tl.static_range(tl.constexpr(len(COLUMNS.widths))):
+        chunks += (tl.full((ROWS, COLUMNS.widths[i]), 0.0, tl.float32),)
     return chunks
 
 
@@ -87,11 +87,6 @@ def log_sums(stats: tl.tensor, queries: tl.tensor, V: tl.constexpr) -> tl.tensor
     return stats + queries.to(tl.int64) * (V.kv_heads * V.group)
 
 
-@triton.constexpr_function
-def _width(columns: Any, index: int) -> int:
-    return columns.last_width if index == columns.count - 1 else columns.width
-
-
 @triton.jit
 def _locate(
     rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
@@ -105,8 +100,9 @@ def _locate(
     OFFSET: tl.constexpr = tl.int32 if rows.far_apart is None else tl.int64
     steps = place.token_step.to(OFFSET) * token_stride + place.head_step.to(OFFSET) * head_stride
 
-    column = tl.arange(0, _width(COLUMNS, INDEX))[None, :]
+    START: tl.constexpr = INDEX * COLUMNS.widths[0]
+    column = tl.arange(0, COLUMNS.widths[INDEX])[None, :]
     mask = wanted[:, None]
-    if INDEX * COLUMNS.width + _width(COLUMNS, INDEX) > COLUMNS.size:
-        mask = mask & (column < COLUMNS.size - INDEX * COLUMNS.width)
-    return rows.data + first + (steps[:, None] + column) + INDEX * COLUMNS.width, mask
+    if START + COLUMNS.widths[INDEX] > COLUMNS.size:
+        mask = mask & (column < COLUMNS.size - START)
+    return rows.data + first + (steps[:, None] + column) + START, mask

@@ -1,0 +1,70 @@
+"""PTX text to a list of instructions."""
+
+import re
+from typing import NamedTuple
+
+
+class Address(NamedTuple):
+    base: str
+    offset: int
+
+
+class Instruction(NamedTuple):
+    text: str
+    guard: str | None  # a predicate register, after "!" if negated
+    name: str
+    modifiers: tuple  # the dotted parts that are not types
+    types: tuple  # those that are, in order
+    operands: tuple  # each a name, a literal, a tuple of those, or an Address
+
+
+class Program(NamedTuple):
+    parameters: list
+    instructions: list
+    labels: dict
+    register_types: dict  # by name, or by the prefix of a numbered family
+
+
+_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(f16|bf16|f32)(x2)?|f64|tf32")
+_STATEMENT = re.compile(r"(?:@(!?%?\w+)\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
+_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^\s,]+")
+
+
+def parse(ptx):
+    """The module's one kernel."""
+    text = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.M).partition(".section")[0]
+    head, _, body = text.partition(".entry")[2].partition("{")
+    program = Program(re.findall(r"(\w+)\s*[,)]", head.partition(")")[0] + ")"), [], {}, {})
+    for statement in body.split(";"):
+        # Braces before a statement open or close the scope of inline assembly.
+        while start := re.match(r"[\s{}]*(?:([\w$]+):(?!:))?", statement)[0]:
+            if start.endswith(":"):
+                program.labels[start.strip("{}: \t\n")] = len(program.instructions)
+            statement = statement[len(start) :]
+        if declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", statement):
+            for name in re.findall(r"%?[A-Za-z_]\w*", declared[2]):
+                program.register_types[name] = declared[1]
+        elif statement and not statement.startswith(".pragma"):
+            program.instructions.append(_instruction(" ".join(statement.split())))
+    return program
+
+
+def _instruction(text):
+    parts = _STATEMENT.fullmatch(text)
+    if parts is None:
+        return Instruction(text, None, text.split()[0], (), (), ())  # which no handler will know
+    guard, opcode, operands = parts.groups()
+    name, *dotted = opcode.replace("::cta", "").split(".")
+    types = tuple(part for part in dotted if _TYPE.fullmatch(part))
+    modifiers = tuple(part for part in dotted if part not in types)
+    operands = tuple(map(_operand, _OPERAND.findall(operands)))
+    return Instruction(text, guard, name, modifiers, types, operands)
+
+
+def _operand(text):
+    if text[0] == "{":
+        return tuple(re.findall(r"[^\s,{}]+", text))
+    if text[0] == "[":
+        base, _, offset = text[1:-1].replace(" ", "").partition("+")
+        return Address(base, int(offset or "0", 0))
+    return text
