@@ -19,6 +19,7 @@ CARDS = {
     "sm_90": (232_448, 132),
     "sm_100": (232_448, 148),
     "sm_120": (101_376, 170),
+    "sm_121": (101_376, 48),  # not in the tile table
     "gfx90a": (65_536, 104),
     "gfx942": (65_536, 304),
     "gfx1100": (65_536, 48),
@@ -75,7 +76,9 @@ class StandInDriver:
     def launcher_cls(self, source, metadata):
         return functools.partial(self._launch, source, metadata)
 
-    def _launch(self, source, metadata, x, y, z, stream, binary, _packed, _info, _enter, _exit, *arguments):
+    def _launch(
+        self, source, metadata, x, y, z, stream, binary, _packed, _info, _enter, _exit, *arguments
+    ):
         threads = metadata.num_warps * self.target.warp_size
         most = 2**31 - 1 if self.target.backend == "cuda" else (2**32 - 1) // threads
         if not (0 < x <= most and 0 < y <= 65_535 and 0 < z <= 65_535):

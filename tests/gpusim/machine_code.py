@@ -77,7 +77,7 @@ def _sass(text):
     for place, guard, name, operands in re.findall(
         r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", text
     ):
-        target = re.search(r"0x([0-9a-f]+)\s*$", operands) if name.startswith("BRA") else None
+        target = re.search(r"0x([0-9a-f]+)", operands) if name.startswith("BRA") else None
         if guard.strip() != "@!PT":  # which never runs
             code.append(_Instruction(int(place, 16), name, target and int(target[1], 16)))
     return code

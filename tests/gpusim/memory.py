@@ -31,7 +31,9 @@ class Footprint:
 
     @functools.cached_property
     def bytes(self):
-        return np.frombuffer((ctypes.c_ubyte * (self.stop - self.start)).from_address(self.start), "u1")
+        return np.frombuffer(
+            (ctypes.c_ubyte * (self.stop - self.start)).from_address(self.start), "u1"
+        )
 
     def holds(self, addresses, width):
         offsets = addresses - self.start

@@ -20,7 +20,9 @@ def run_grid(ptx, grid, threads, shared_bytes, parameters, bounds, counts):
     """`parameters` are the bits of the kernel's arguments. `counts` is a Counter to add to."""
     program = _parse(ptx)
     if len(parameters) != len(program.parameters):
-        raise EmulationError(f"{len(parameters)} arguments for {len(program.parameters)} parameters")
+        raise EmulationError(
+            f"{len(parameters)} arguments for {len(program.parameters)} parameters"
+        )
     named = dict(zip(program.parameters, parameters, strict=True))
     with np.errstate(all="ignore"):
         for index in itertools.product(*map(range, grid)):

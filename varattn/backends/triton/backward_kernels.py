@@ -131,6 +131,7 @@ def key_gradients(
     """dK and dV for one tile of keys, summed over the group. Its tiles are (keys, rows).
 
     The grid's second axis splits the rows into parts. Part i writes head i * Hkv + kv_head.
+    If `dk_rows` or `dv_rows` has no data, the compiler drops the work that only it needed.
     """
     kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n)
     q_slot = slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
@@ -182,10 +183,11 @@ def key_gradients(
 
     owned = key < k_slot.size
     part = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
-    store_rows(dk_rows, part, owned, live, dk, scoring.scale, V.qk)
-    store_rows(
-        dv_rows, part, owned, live, dv, 1.0 if scoring.seed is None else scoring.kept_scale, V.vo
-    )
+    if dk_rows.data is not None:
+        store_rows(dk_rows, part, owned, live, dk, scoring.scale, V.qk)
+    if dv_rows.data is not None:
+        kept_scale = 1.0 if scoring.seed is None else scoring.kept_scale
+        store_rows(dv_rows, part, owned, live, dv, kept_scale, V.vo)
 
 
 @triton.jit(do_not_specialize=["count"])

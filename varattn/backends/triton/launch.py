@@ -14,7 +14,7 @@ from varattn.backends.triton.arguments import Columns, Pack, Rows, Scoring, Vari
 from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
 from varattn.backends.triton.card import Card, current_card, why_unusable
 from varattn.backends.triton.forward_kernel import attend
-from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, is_long, smaller
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class, smaller
 from varattn.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 
 _MAX_PARTS = 8  # of one key tile's rows
@@ -22,6 +22,7 @@ _ROWS_A_PART = 256  # fewer would not pay for the launch that adds the parts
 
 # The tiles that turned out too large for a card, and the smaller ones to use instead.
 _stepped_down: dict[tuple[Any, ...], Tile] = {}
+_ABSENT = Rows(None, 0, 0, None)
 _NO_SWITCH = contextlib.nullcontext()
 
 
@@ -76,19 +77,20 @@ class Launcher:
             call.left,
             call.right,
         )
+        precision = _float32_precision(self.card) if self.dtype == torch.float32 else "half"
         self.sizes = head_size, value_size
         self.variant = (
             self.group,
             self.kv_heads,
             call.left != UNBOUNDED,
             0 if call.slopes is None else call.slopes.stride(0),
-            self.dtype == torch.float32 and _tf32_allowed(self.card),
+            precision == "tf32",
         )
         self.tile_class = TileClass(
             self.card.arch,
-            self.dtype.itemsize * 8,
+            precision,
             _block(max(head_size, value_size, 64)),
-            is_long(self.keys, self.sequences, call.longest_k, call.left + call.right),
+            length_class(self.keys, self.sequences, call.longest_k, call.left + call.right),
         )
         self.tiles: Tiles = choose(self.tile_class)
 
@@ -105,8 +107,12 @@ class Launcher:
         """It reads the delta that `dq` wrote."""
         parts = self._parts()
         dk, dv = _room_for_parts(grads.dk, parts), _room_for_parts(grads.dv, parts)
-        arguments = (_rows(upstream.dout), upstream.stats, grads.delta, _rows(dk), _rows(dv))
-        tile = self._launch(key_gradients, self.tiles.dkv, parts, *arguments)
+        shared = (key_gradients, self.tiles.dkv, parts, _rows(upstream.dout), upstream.stats)
+        if self.tiles.dkv.launches == 1:
+            tile = self._launch(*shared, grads.delta, _rows(dk), _rows(dv))
+        else:
+            self._launch(*shared, grads.delta, _ABSENT, _rows(dv))
+            tile = self._launch(*shared, grads.delta, _rows(dk), _ABSENT)
         if parts > 1:
             _add_parts(dk, grads.dk, parts)
             _add_parts(dv, grads.dv, parts)
@@ -181,9 +187,9 @@ def _check_grid(card: Card, programs: int, tile: Tile) -> None:
         )
 
 
-def _tf32_allowed(card: Card) -> bool:
+def _float32_precision(card: Card) -> str:
     has_tf32 = card.arch.startswith("sm_") or card.arch == "gfx942"
-    return has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
 
 
 def _block(size: int) -> int:

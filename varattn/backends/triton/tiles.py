@@ -1,6 +1,11 @@
 """The choice of tiles: a pure function of the card and the problem."""
 
+import functools
 from typing import NamedTuple
+
+from varattn.backends.triton.tile_table import SAME_AS, TABLE
+
+_LONG = 1024  # tokens
 
 
 class Tile(NamedTuple):
@@ -8,7 +13,10 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    # The most columns of a head in one product. With mma.sync, Triton gives each warp whole rows
+    # only when an accumulator is at least as tall as it is wide; otherwise P goes through memory.
     chunk: int = 256
+    launches: int = 1  # 2 computes dK and dV apart, where registers are too few for both
 
 
 class Tiles(NamedTuple):
@@ -18,28 +26,28 @@ class Tiles(NamedTuple):
 
 
 class TileClass(NamedTuple):
+    """Calls of one class get the same tiles."""
+
     arch: str
-    bits: int
+    precision: str  # "half", "tf32" or "float32"
     head_size: int  # 64, 128 or 256: the least that holds both D and Dv
-    long: bool
+    length: str  # "short" or "long"
 
 
-LONG = 768
+def length_class(tokens: int, sequences: int, longest: int, window: int) -> str:
+    """Long when the average token is sure to be in a long sequence, and its window is wide."""
+    long = tokens >= _LONG * max(sequences, 1) or min(longest, tokens) ** 2 > _LONG * tokens
+    return "long" if long and window >= _LONG // 2 else "short"
 
 
-def is_long(tokens: int, sequences: int, longest: int, window: int) -> bool:
-    """Whether an average token is sure to be in a long sequence, and to see much of it."""
-    by_mean = tokens >= LONG * max(sequences, 1)
-    return window >= LONG // 2 and (by_mean or min(longest, tokens) ** 2 > LONG * tokens)
-
-
+@functools.cache
 def choose(kind: TileClass) -> Tiles:
-    element_size, head_block = kind.bits // 8, kind.head_size
-    if element_size == 4 or head_block > 128:
-        return Tiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(16, 64, 8, 1))
-    if head_block <= 64:
-        return Tiles(Tile(128, 64, 4, 3), Tile(128, 32, 4, 3), Tile(32, 64, 4, 2))
-    return Tiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 2), Tile(32, 64, 4, 2))
+    keys = (
+        (arch, kind.precision, kind.head_size, length)
+        for arch in (kind.arch, SAME_AS.get(kind.arch, "any"), "any")
+        for length in (kind.length, "any")
+    )
+    return Tiles(*(Tile(*numbers) for numbers in next(TABLE[key] for key in keys if key in TABLE)))
 
 
 def smaller(tile: Tile) -> Tile | None:
