@@ -1,11 +1,11 @@
-# Every target sets up what it needs in a local virtual environment.
+# Every target but gpu-check sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
@@ -18,10 +18,27 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Compiles every row of the tile table for its card, plain and with all features on.
+tiles-check: $(READY)
+	$(BIN)/python -m bench.compiled --all
+
+OLDEST := VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.* transformers==5.17.*'
+
+test-oldest:
+	$(MAKE) test $(OLDEST)
+
+tiles-check-oldest:
+	$(MAKE) tiles-check $(OLDEST)
+
+# Installs nothing: it uses the local environment if there is one, and otherwise $(PYTHON)'s packages.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m bench.gpu_check \
+		$(if $(OUT),--out '$(OUT)') $(if $(REHEARSE),--rehearse)
+
 clean:
-	rm -rf $(VENV) build dist *.egg-info varattn/*.so
+	rm -rf .venv .venv-oldest build dist *.egg-info varattn/*.so
 
 $(READY): pyproject.toml $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
 	touch $@

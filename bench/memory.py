@@ -5,70 +5,53 @@ kernels, which allocate nothing, do not run.
 """
 
 import contextlib
-from collections.abc import Callable
-from functools import partial
+import os
+from unittest import mock
 
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-import varattn
 from tests.gpusim.driver import StandInDriver, active
+from varattn.cli.bench.measure import peak_bytes
+from varattn.cli.bench.peers import OURS, PEERS
+from varattn.cli.bench.problem import Problem, Shape
+from varattn.cli.bench.race import Runner
 from varattn.cli.console import default_device, hardware, table
-from varattn.cli.memory import peak_bytes
 from varattn.cli.workloads import draw_lengths
 
-HEADS, KV_HEADS, SIZE, DTYPE = 2, 1, 64, torch.float32
+SHAPE = Shape(2, 1, 64, torch.float32, default_device())
 TOKENS = (8_000, 80_000)
+PEER = "sdpa-each"
 
 
-def boundaries(shape: str, tokens: int) -> Tensor:
-    if shape == "one sequence":
-        return torch.tensor([0, tokens])
+def lengths_of(pack: str, tokens: int) -> list[int]:
+    if pack == "one sequence":
+        return [tokens]
     ends = torch.tensor([0, *draw_lengths("p3", tokens // 100)]).cumsum(0)
-    return ends.clamp(max=tokens).unique()
+    return ends.clamp(max=tokens).unique().diff().tolist()
 
 
-def sdpa_once_a_sequence(q: Tensor, k: Tensor, v: Tensor, cu: Tensor) -> Tensor:
-    parts = zip(
-        *(x.transpose(0, 1)[None].split(cu.diff().tolist(), 2) for x in (q, k, v)), strict=True
-    )
-    outs = [scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True) for x in parts]
-    return torch.cat(outs, 2)[0].transpose(0, 1)
-
-
-def extra_bytes(attention: Callable[..., Tensor], cu: Tensor, device: torch.device) -> int:
-    q, k, v, dout = (
-        torch.randn(int(cu[-1]), heads, SIZE, dtype=DTYPE, device=device, requires_grad=True)
-        for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
-    )
-    cu = cu.to(device)
-    peak = peak_bytes(lambda: torch.autograd.grad(attention(q, k, v, cu), (q, k, v), dout), device)
-    return peak - sum(x.nbytes for x in (q, k, v, dout))  # the sizes of dq, dk, dv and out
+def extra_bytes(name: str, lengths: list[int]) -> int:
+    shape = SHAPE._replace(device=torch.device("cpu")) if name == "cpu" else SHAPE
+    problem = Problem(lengths, shape)
+    runner = Runner(PEERS[PEER if name == PEER else OURS](problem), problem)
+    with mock.patch.dict(os.environ, VARATTN_BACKEND=name):
+        peak = peak_bytes(runner.both, shape.device)
+    return peak - sum(x.nbytes for x in (*runner.inputs, runner.dout))  # dq, dk, dv and out
 
 
 def main() -> None:
-    device = default_device()
-    ours = {
-        name: partial(varattn.varlen_attention, causal=True, backend=name)
-        for name in ("triton", "cpu", "torch")
-    }
-    rows = [["pack", "backend", "MB at 8k", "MB at 80k", "growth", "of SDPA's at 80k"]]
-    with contextlib.nullcontext() if device.type == "cuda" else active(StandInDriver("sm_80")):
-        for shape in ("p3 lengths", "one sequence"):
-            packs = [boundaries(shape, tokens) for tokens in TOKENS]
+    print(f"{hardware(SHAPE.device)}; causal, 2 heads on 1, head size 64, float32\n", flush=True)
+    rows = [["pack", "backend", "MB at 8k", "MB at 80k", "growth", f"of {PEER} at 80k"]]
+    on_gpu = SHAPE.device.type == "cuda"
+    with contextlib.nullcontext() if on_gpu else active(StandInDriver("sm_80")):
+        for pack in ("p3 lengths", "one sequence"):
             used = {
-                name: [
-                    extra_bytes(f, cu, torch.device("cpu") if name == "cpu" else device)
-                    for cu in packs
-                ]
-                for name, f in {**ours, "SDPA once a sequence": sdpa_once_a_sequence}.items()
+                name: [extra_bytes(name, lengths_of(pack, tokens)) for tokens in TOKENS]
+                for name in ("triton", "cpu", "torch", PEER)
             }
-            peer = used["SDPA once a sequence"][1]
             for name, (small, large) in used.items():
                 figures = f"{small / 1e6:.2f}", f"{large / 1e6:.2f}", f"{large / small:.1f}x"
-                rows.append([shape, name, *figures, f"{large / peer:.2f}"])
-    print(f"{hardware(device)}; {HEADS} heads on {KV_HEADS}, D = {SIZE}, {DTYPE}, causal\n")
+                rows.append([pack, name, *figures, f"{large / used[PEER][1]:.2f}"])
     print(table(rows, left=2))
 
 

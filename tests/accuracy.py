@@ -9,7 +9,7 @@ one key dQ is exactly 0, and plain attention makes no error at all.
 
 import torch
 
-from tests.problem import DROPOUT_SEED, solve
+from tests.problem import DROPOUT_SEED, Case, draw, solve
 from varattn import reference
 
 # A result's terms each pass through about this many roundings: exponent, exp2, product and sum.
@@ -48,6 +48,18 @@ def judge(results, problem, device="cpu"):
         assert allowed < torch.inf, f"the baseline's {name} is not finite"
         error = _largest((got - want)[~exact])
         assert error <= allowed, f"{name} is off by {error:.3g}; {allowed:.3g} is allowed"
+
+
+def check_huge_logits(tokens, size, target):
+    """Logits of 2^40, which have a known answer."""
+    problem = draw(Case([tokens], heads=(1, 1), size=size, dtype=torch.bfloat16))
+    for x in (problem.q, problem.k, problem.v):
+        x.fill_(133120)
+    results = solve(problem, target)
+    assert torch.equal(results["out"], problem.v)
+    mean_dout = problem.dout.float().mean(0, keepdim=True).expand(tokens, -1, -1)
+    assert torch.equal(results["dv"], mean_dout.bfloat16())
+    assert all(x.isfinite().all() for x in results.values())
 
 
 def _largest(x):

@@ -13,6 +13,16 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if hasattr(item, "callspec") and "target" in item.callspec.params:
+            on_gpu = item.callspec.params["target"] != "cpu"
+        else:
+            on_gpu = item.path.name.startswith(("test_gpu.", "test_hf_"))
+        if on_gpu:
+            item.add_marker("gpu")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from tests.accuracy import check, judge
+from tests.accuracy import check, check_huge_logits, judge
 from tests.cases import CASES, CAUSAL, every_feature, random_case
 from tests.problem import Case, draw, solve
 from tests.targets import Target
@@ -37,14 +37,7 @@ def test_head_size_512_goes_to_a_backend_that_can(target):
 
 @pytest.mark.parametrize(("tokens", "size"), [(1, 64), (4, 128)])
 def test_huge_logits(target, tokens, size):
-    problem = draw(Case([tokens], heads=(1, 1), size=size, dtype=torch.bfloat16))
-    for x in (problem.q, problem.k, problem.v):
-        x.fill_(133120)
-    results = solve(problem, target)
-    assert torch.equal(results["out"], problem.v)
-    mean_dout = problem.dout.float().mean(0, keepdim=True).expand(tokens, -1, -1)
-    assert torch.equal(results["dv"], mean_dout.bfloat16())
-    assert all(x.isfinite().all() for x in results.values())
+    check_huge_logits(tokens, size, target)
 
 
 def test_huge_logits_that_round(target):

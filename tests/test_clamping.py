@@ -7,13 +7,16 @@ import torch
 import triton
 import triton.language as tl
 
+from tests.gpusim.driver import active
+from tests.gpusim.emulator import EmulatingDriver
 from tests.gpusim.interpreter import interpreted
+from tests.targets import needs_gpu
 from varattn.backends import BACKENDS
 from varattn.call import Gradients, Outputs, Upstream
 from varattn.checks import Options, describe_call
 
 
-def run_with_bad_boundaries(seed):
+def run_with_bad_boundaries(seed, device="cpu"):
     """Both passes, straight through the Triton backend, which does not check."""
     rng = random.Random(seed)
     dtype = rng.choice([torch.int32, torch.int64])
@@ -21,10 +24,11 @@ def run_with_bad_boundaries(seed):
 
     def wild(count):
         values = [rng.choice([rng.randint(-9, 90), rng.choice(extremes)]) for _ in range(count)]
-        return torch.tensor(values, dtype=dtype)
+        return torch.tensor(values, dtype=dtype, device=device)
 
-    q, k = torch.randn(70, 4, 16).half(), torch.randn(50, 2, 16).half()
-    options = Options(wild(5), None, wild(4), wild(4), (9, 3), alibi_slopes=torch.rand(4, 4))
+    q, k = (torch.randn(shape).half().to(device) for shape in ((70, 4, 16), (50, 2, 16)))
+    slopes = torch.rand(4, 4, device=device)
+    options = Options(wild(5), None, wild(4), wild(4), (9, 3), alibi_slopes=slopes)
     if seed % 2:
         options = options._replace(seqused_q=None, seqused_k=None)
     call = describe_call(q, k, k, wild(5), None, False, None, None, options)
@@ -38,6 +42,24 @@ def test_bad_boundaries_touch_nothing_outside(seed):
     with interpreted() as run:
         run_with_bad_boundaries(seed)
     assert [counts["load"] > 0 for _, _, counts in run.launches] == [True] * 3
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_nor_in_compiled_code(arch):
+    with active(EmulatingDriver(arch)) as driver:
+        for seed in range(10):
+            run_with_bad_boundaries(seed)
+    assert len(driver.launches) == 30
+    assert any(launch.counts["flops"] for launch in driver.launches)
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_nor_on_a_gpu(seed):
+    """A stray access ends the context, or compute-sanitizer reports it."""
+    run_with_bad_boundaries(seed, "cuda")
+    assert torch.ones(2, device="cuda").sum().item() == 2
 
 
 @triton.jit

@@ -12,7 +12,6 @@ from tests.accuracy import check
 from tests.cases import CASES, CAUSAL, random_case
 from tests.problem import Case, boundaries, draw
 from tests.targets import Target
-from varattn import _cpu
 from varattn.backends import cpu
 
 CPU = Target("cpu")
@@ -20,7 +19,7 @@ CPU = Target("cpu")
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
 def instruction_set(request, monkeypatch):
-    if request.param not in _cpu.instruction_sets():
+    if request.param not in cpu._extension().instruction_sets():
         pytest.skip(f"this processor has no {request.param}")
     monkeypatch.setattr(cpu, "instruction_set", lambda: request.param)
 
@@ -75,7 +74,7 @@ def test_the_gil_is_released(monkeypatch):
     """With no timed switch between threads, the watcher runs only if the kernel lets go."""
     entered, seen = threading.Event(), []
     state = {"inside": False}
-    real_run = _cpu.run
+    real_run = cpu._extension().run
 
     def run(fields, backward, name, threads, allocate):
         def allocate_then_flag(size):
@@ -87,7 +86,7 @@ def test_the_gil_is_released(monkeypatch):
         real_run(fields, backward, name, threads, allocate_then_flag)
         state["inside"] = False
 
-    monkeypatch.setattr(_cpu, "run", run)
+    monkeypatch.setattr(cpu._extension(), "run", run)
     watcher = threading.Thread(target=lambda: entered.wait() and seen.append(state["inside"]))
     q, interval = torch.randn(8192, 4, 64), sys.getswitchinterval()
     sys.setswitchinterval(1000)

@@ -7,12 +7,17 @@ import random
 import pytest
 import torch
 
+import varattn
+from bench import compiled
 from tests.accuracy import check
 from tests.cases import CAUSAL, every_feature
 from tests.gpusim.driver import StandInDriver, active
 from tests.gpusim.interpreter import interpreted
 from tests.problem import Case, draw, solve
 from tests.targets import Target
+from varattn.backends.triton.tile_table import TABLE
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose
+from varattn.cli.workloads import draw_lengths
 
 TRITON = Target("triton")
 KERNELS = ["attend", "query_gradients", "key_gradients"]
@@ -30,16 +35,75 @@ def launches(case, driver):
     ("dtype", "size"), [(torch.float16, 72), (torch.bfloat16, 256), (torch.float32, 64)]
 )
 def test_every_feature_compiles(arch, dtype, size):
-    compiled = launches(every_feature(dtype, size), StandInDriver(arch))
-    assert [launch.name for launch in compiled] == KERNELS
-    assert all(launch.binary.startswith(b"\x7fELF") for launch in compiled)
+    made = launches(every_feature(dtype, size), StandInDriver(arch))
+    assert [launch.name for launch in made] == KERNELS
+    assert all(launch.binary.startswith(b"\x7fELF") for launch in made)
 
 
 @pytest.mark.parametrize("size", [128, 192, 256])
 def test_the_backward_fits_a_consumer_card(size):
     case = Case([50, 9], size=size, dtype=torch.bfloat16, options=CAUSAL)
-    compiled = launches(case, StandInDriver("sm_86"))
-    assert [launch.metadata.shared <= 101_376 for launch in compiled] == [True] * 3
+    made = launches(case, StandInDriver("sm_86"))
+    assert [launch.metadata.shared <= 101_376 for launch in made] == [True] * 3
+
+
+SAMPLE = [
+    TileClass("sm_80", "half", 128, "short"),
+    TileClass("sm_86", "half", 128, "long"),
+    TileClass("sm_89", "half", 64, "short"),
+    TileClass("sm_90", "half", 128, "long"),
+    TileClass("sm_100", "half", 64, "short"),
+    TileClass("sm_120", "half", 128, "short"),
+    TileClass("gfx90a", "half", 64, "long"),
+    TileClass("gfx942", "half", 128, "short"),
+    TileClass("gfx1100", "half", 128, "short"),
+    TileClass("gfx1201", "half", 64, "short"),
+]
+
+
+@pytest.mark.parametrize("kind", SAMPLE, ids=lambda kind: kind.arch)
+@pytest.mark.parametrize("features", [False, True])
+def test_a_sample_of_the_tile_table(kind, features):
+    """`make tiles-check` does the same for every row."""
+    kernels = list(compiled.compile_class(kind, features))
+    assert len(kernels) >= 3
+    assert {one.kernel: compiled.faults(one) for one in kernels if compiled.faults(one)} == {}
+
+
+def test_control_poor_tiles_are_found_out(monkeypatch):
+    poor = Tiles(Tile(128, 128, 4, 2), Tile(128, 64, 8, 3), Tile(16, 64, 4, 1))
+    monkeypatch.setattr("varattn.backends.triton.launch.choose", lambda kind: poor)
+    kernels = compiled.compile_class(TileClass("sm_86", "half", 128, "short"), features=False)
+    forward, dq, dkv = map(compiled.faults, kernels)
+    assert ("spills" in forward, "does not fit" in dq, dkv) == (
+        True,
+        True,
+        ["loads are not pipelined"],
+    )
+
+
+def test_every_row_of_the_table_is_one_that_tiles_check_compiles():
+    reached = {choose(kind) for arch in compiled.TARGETS for kind in compiled.tile_classes(arch)}
+    assert {Tiles(*(Tile(*tile) for tile in row)) for row in TABLE.values()} == reached
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("workload", "most"), [("p3", 1.20), ("gsm8k", 1.55)])
+def test_little_work_is_wasted_on_instruction_data(arch, workload, most):
+    ours, flash, _, _ = compiled.work_ratios(arch, 128, 4, draw_lengths(workload, 1000))
+    assert 1 < ours <= most < flash
+
+
+def test_dk_and_dv_in_two_launches():
+    with interpreted("gfx1100") as run:
+        check(draw(Case([30, 9], size=128, dtype=torch.float16, options=CAUSAL)), TRITON)
+    assert [name for name, _, _ in run.launches] == [*KERNELS, "key_gradients"]
+
+
+def test_a_grid_past_the_cards_limit_is_refused():
+    q, cu = torch.ones(1, 8, 16).half(), torch.zeros(2**21, dtype=torch.int32)
+    with active(StandInDriver("gfx942")), pytest.raises(ValueError, match="Split the pack"):
+        varattn.varlen_attention(q, q, q, cu, backend="triton")
 
 
 def test_tiles_step_down_to_fit():

@@ -32,7 +32,7 @@ class VarlenAttention(torch.autograd.Function):
         call = describe_call(
             q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale, _sinks, options
         )
-        out, lse, stats = ops.forward(*call)
+        out, lse, stats = ops.attend(call)
         ops.save(ctx, call, out, stats)
         return (out, lse) if options.return_lse else out
 

@@ -38,8 +38,9 @@ def read_boundaries(name: str, cu_seqlens: Tensor, rows: int) -> Indices:
 def read_sequences(call: Call) -> tuple[Indices, Indices, Indices, Indices]:
     """Each sequence's first query, query count, first key and key count."""
     cu_q = read_boundaries("cu_seqlens", call.cu_q, call.q.shape[0])
-    keys_name = "cu_seqlens (also the keys')" if call.cu_k is call.cu_q else "cu_seqlens_k"
-    cu_k = read_boundaries(keys_name, call.cu_k, call.k.shape[0])
+    keys, shared = call.k.shape[0], call.cu_k is call.cu_q
+    name = "cu_seqlens (also the keys')" if shared else "cu_seqlens_k"
+    cu_k = cu_q if shared and cu_q[-1] <= keys else read_boundaries(name, call.cu_k, keys)
     return (
         cu_q[:-1],
         _lengths("seqused_q", cu_q, call.used_q),

@@ -21,10 +21,10 @@ _CALL_SCHEMA = (
 )
 _UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
 _UPSTREAM_FIELDS = len(Upstream._fields)
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), int, float, str})
 
 
-def _run_forward(*fields: Any) -> tuple[Tensor, ...]:
-    call = Call(*fields)
+def _run_forward(call: Call) -> tuple[Tensor, ...]:
     check_sizes(call)
     backend = backends.choose(call)
     if may_read(call.cu_q):
@@ -73,7 +73,7 @@ def _sink_gradient(call: Call, stats: Tensor, delta: Tensor) -> Tensor:
 
 forward = torch.library.custom_op(
     "varattn::forward",
-    _run_forward,
+    lambda *fields: _run_forward(Call(*fields)),
     mutates_args=(),
     schema=f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
@@ -97,6 +97,23 @@ def _fake_backward(*fields: Any) -> tuple[Tensor, ...]:
     return dq, dk, dv, delta.new_empty(0 if call.sinks is None else call.q.shape[1])
 
 
+def attend(call: Call) -> tuple[Tensor, ...]:
+    """The forward op, for use where autograd is off."""
+    return _run_forward(call) if _unobserved(call) else forward(*call)
+
+
+def _unobserved(fields: tuple[Any, ...]) -> bool:
+    """Whether nothing would notice the op, so that a call may skip the dispatcher's 15 us."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._is_tracing()
+        or fields[0].is_meta
+    ) and _PLAIN_TYPES.issuperset(map(type, fields))
+
+
 def save(ctx: Any, call: Call, out: Tensor, stats: Tensor) -> None:
     """Keep on an autograd context what `gradients` needs."""
     ctx.save_for_backward(out, stats, *call[:TENSOR_FIELDS])
@@ -107,7 +124,8 @@ def gradients(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | Non
     """The gradients of q, k, v and the sinks."""
     out, stats, *tensors = ctx.saved_tensors
     call = Call(*tensors, *ctx.scalars)
-    dq, dk, dv, dsinks = backward(dout, dlse, out, stats, *call)
+    fields = (dout, dlse, out, stats, *call)
+    dq, dk, dv, dsinks = (_run_backward if _unobserved(fields) else backward)(*fields)
     return dq, dk, dv, None if call.sinks is None else dsinks.to(call.sinks.dtype)
 
 

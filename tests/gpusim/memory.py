@@ -48,7 +48,7 @@ class Bounds:
         self.footprints = [Footprint(x) for x in tensors]
 
     def check(self, addresses, width, kind):
-        """The one tensor's footprint that holds `width` bytes at every address; raise if none does."""
+        """The footprint that holds `width` bytes at every address. Raises if none does."""
         if not addresses.size:
             return None
         addresses = addresses.astype(np.int64)

@@ -60,7 +60,10 @@ def _run(
 ) -> None:
     """Fill in csrc/params.h's Params. The locals keep each copy alive while the kernel runs."""
     rows = {"q": call.q, "k": call.k, "v": call.v, **rows}
-    rows = {name: x if x.stride(2) == 1 else x.contiguous() for name, x in rows.items()}
+    rows = {
+        name: x if x.stride(2) == 1 else x.clone(memory_format=torch.contiguous_format)
+        for name, x in rows.items()
+    }
     arrays = {"slopes": call.slopes, "sinks": call.sinks, **arrays}
     arrays["row_max"], arrays["log_sum"] = stats.unbind()
     cu_q, used_q, cu_k, used_k = (

@@ -10,3 +10,20 @@ _LONGEST = 4096
 def draw_lengths(name: str, count: int, seed: int = 0) -> list[int]:
     draws = np.random.RandomState(seed).lognormal(*FITS[name], count)  # a frozen stream
     return [int(length) for length in draws.round().clip(2, _LONGEST)]
+
+
+_EQUAL = {"512": 512, "1k": 1024, "2k": 2048, "4k": 4096, "8k": 8192, "16k": 16384}
+NAMES = (*FITS, "tiny", "one-long", *_EQUAL)
+
+
+def lengths_of(name: str, on_gpu: bool) -> list[int]:
+    """A built-in pack: about 16,000 tokens for a GPU, and 4,000 for a CPU."""
+    size = 4 if on_gpu else 1
+    if name in FITS:
+        return draw_lengths(name, 16 * size)
+    if name == "tiny":
+        return [24] * 128 * size
+    if name == "one-long":
+        short = draw_lengths("gsm8k", 12 * size)
+        return [*short[: 6 * size], 2048 * size, *short[6 * size :]]
+    return [_EQUAL[name]] * max(1, 4096 * size // _EQUAL[name])

@@ -9,11 +9,12 @@ import torch
 WARP = 32
 # How each PTX type is viewed. NumPy has no bfloat16, so 16-bit floats stay as bits.
 DTYPES = {
-    **{f"{kind}{8 * n}": np.dtype(f"{code}{n}") for kind, code in ("bu", "uu", "si") for n in (1, 2, 4, 8)},
+    **{f"{kind}{8 * n}": np.dtype(f"u{n}") for kind in "bu" for n in (1, 2, 4, 8)},
+    **{f"s{8 * n}": np.dtype(f"i{n}") for n in (1, 2, 4, 8)},
     **dict.fromkeys(["f16", "bf16"], np.dtype("u2")),
     **dict.fromkeys(["f16x2", "bf16x2", "tf32"], np.dtype("u4")),
     **{"f32": np.dtype("f4"), "f32x2": np.dtype("u8"), "pred": np.dtype("?")},
-}  # fmt: skip
+}
 POISON = 0xFF  # in every byte: NaN in each float type, and far out of bounds as an address
 
 
@@ -133,7 +134,7 @@ class Block:
 
     def _unwritten(self, name):
         dtype = self._declared(name)
-        if dtype == bool:
+        if dtype.kind == "b":
             return np.ones(self.threads, bool)
         return np.full(self.threads * dtype.itemsize, POISON, "u1").view(dtype)
 

@@ -1,0 +1,116 @@
+"""The GPU tests, compute-sanitizer and the benchmark, in under eight minutes, with one report.
+
+It installs nothing and needs no network. Exits with 1 if a step fails or runs out of time.
+"""
+
+import argparse
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from varattn.cli.console import default_device, hardware, table
+
+ROOT = Path(__file__).resolve().parents[1]
+_PYTEST = (
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-m",
+    "gpu",
+    "--tb=short",
+    "-p",
+    "no:cacheprovider",
+)
+_UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and triton and every and bfloat16)"
+
+
+class Step(NamedTuple):
+    name: str
+    command: list[str]
+    seconds: int  # the steps' limits add up to under eight minutes
+    variables: dict[str, str]
+
+
+def steps(folder: Path, rehearse: bool) -> list[Step]:
+    tests = list(_PYTEST)
+    bench = [sys.executable, "-m", "varattn", "bench", "--out", str(folder)]
+    if rehearse:  # the same commands, on a small share of the work
+        tests += ["-k", "test_gpu or test_a_window_of_four or (test_table and seqused)"]
+        bench += ["--workloads", "tiny", "--seconds", "0.01"]
+    elif importlib.util.find_spec("xdist"):  # most of the time goes to compiling kernels
+        tests += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
+    plan = [Step("GPU tests", tests, 180, {})]
+
+    if sanitizer := shutil.which("compute-sanitizer"):
+        # Unless told otherwise, it counts a program that never reaches CUDA as an error.
+        wrapper = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
+        wrapper += ["--require-cuda-init", "no"] if rehearse else []
+        command = [*wrapper, *_PYTEST, "tests/test_clamping.py", "tests/test_cases.py"]
+        # With torch's cache, a stray access would land in a neighbouring tensor unseen.
+        uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        plan.append(Step("compute-sanitizer", [*command, "-k", _UNDER_SANITIZER], 70, uncached))
+    return [*plan, Step("Benchmark", bench, 210, {})]
+
+
+def perform(step: Step) -> tuple[str, str]:
+    """The verdict and the output. A step that overruns is ended with all its children."""
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **step.variables}
+    with subprocess.Popen(
+        step.command,
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=step.seconds)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+            os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+            return f"FAILED: stopped at {step.seconds} s", process.communicate()[0]
+    return f"FAILED: exit code {process.returncode}" if process.returncode else "passed", output
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="a folder (a new one under reports/)")
+    parser.add_argument("--rehearse", action="store_true", help="a small run that needs no GPU")
+    options = parser.parse_args(arguments)
+    device = default_device()
+    if device.type != "cuda" and not options.rehearse:
+        parser.error("torch finds no GPU; to try the steps on a CPU, run make gpu-check REHEARSE=1")
+    folder = (options.out or ROOT / "reports" / time.strftime("gpu-check-%Y%m%d-%H%M%S")).resolve()
+    report = folder / "report.md"
+    if report.exists():
+        parser.error(f"{report} exists already; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    title = "# Rehearsal: this is no GPU measurement" if options.rehearse else "# GPU check"
+    rows, sections = [["step", "result", "seconds"]], []
+    if shutil.which("compute-sanitizer") is None:
+        sections.append("compute-sanitizer did not run: it is not on the PATH.")
+    for step in steps(folder, options.rehearse):
+        print(f"{step.name}, for at most {step.seconds} s ...", file=sys.stderr, flush=True)
+        start = time.monotonic()
+        verdict, output = perform(step)
+        rows.append([step.name, verdict, f"{time.monotonic() - start:.0f}"])
+        sections.append(f"## {step.name}\n\n```\n$ {shlex.join(step.command)}\n{output}```")
+        summary = f"{hardware(device)}\n\n```\n{table(rows, left=2)}\n```"
+        report.write_text("\n\n".join([title, summary, *sections]) + "\n")
+    print(f"{report.read_text()}\nWrote {report}")
+    return int(any(verdict != "passed" for _, verdict, _ in rows[1:]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,181 @@
+"""`varattn bench`: the attention kernel beside every installed peer, on this machine's device."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from varattn import backends
+from varattn.cli import workloads
+from varattn.cli.bench import report as reporting
+from varattn.cli.bench.measure import ceilings
+from varattn.cli.bench.peers import OURS, PEERS
+from varattn.cli.bench.problem import Problem, Shape
+from varattn.cli.bench.race import race
+from varattn.cli.console import UsageError, default_device, hardware, positive_float, positive_int
+
+_FORMAT = 1  # of bench.json
+_PACKAGES = ("varattn", "torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "bench",
+        help="time the attention kernel beside its peers",
+        description="Times causal attention, forward and backward, and measures its peak memory, "
+        "beside every installed peer. Each result is checked first. Writes bench.json and "
+        "bench.png. Exits with 1 if varattn itself fails or is wrong.",
+    )
+    add, names = parser.add_argument, workloads.NAMES
+    add(
+        "--workloads", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)} (all)"
+    )
+    add("--lengths", help="your own pack: numbers with commas between, or a file of them")
+    peers = list(PEERS)[1:]
+    add("--peers", nargs="*", choices=peers, metavar="NAME", help=f"of {', '.join(peers)} (all)")
+    add("--heads", type=positive_int, metavar="N", help="query heads (GPU: 32, CPU: 9)")
+    add("--kv-heads", type=positive_int, metavar="N", help="key heads (8, 3; or as --heads)")
+    add("--head-size", type=positive_int, metavar="N", help="(GPU: 128, CPU: 64)")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="(GPU: 16 bits, CPU: float32)")
+    add("--seconds", type=positive_float, default=0.3, help="to spend on each figure (0.3)")
+    add("--out", type=Path, metavar="DIR", help="where to write (a new varattn-bench-DATE-TIME)")
+    add("--tiles", action="store_true", help="instead, time Triton tiles and print the winners")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    shape = _shape(options, default_device())
+    on_gpu = shape.device.type == "cuda"
+    packs = {name: workloads.lengths_of(name, on_gpu) for name in options.workloads or ()}
+    if options.lengths is not None:
+        packs["yours"] = _read_lengths(options.lengths)
+    if options.tiles:
+        return _tune(options, shape, packs)
+    packs = packs or {name: workloads.lengths_of(name, on_gpu) for name in workloads.NAMES}
+    names = list(PEERS) if options.peers is None else list(dict.fromkeys([OURS, *options.peers]))
+    backend, folder = _backend_name(shape), _new_folder(options.out)
+
+    report: dict[str, Any] = {
+        "format": _FORMAT,
+        "hardware": hardware(shape.device),
+        "versions": _versions(),
+        "backend": backend,
+        "shape": {
+            **dict(zip(Shape._fields[:3], shape, strict=False)),
+            "dtype": str(shape.dtype).removeprefix("torch."),
+        },
+        "ceilings": ceilings(shape.device, shape.dtype, options.seconds),
+        "workloads": [],
+    }
+    print(reporting.heading(report), flush=True)
+    told: set[tuple[str, str]] = set()
+    for number, (name, lengths) in enumerate(packs.items(), start=1):
+        print(f"[{number}/{len(packs)}] timing {name}", file=sys.stderr, flush=True)
+        problem = Problem(lengths, shape)
+        workload = {
+            "name": name,
+            "lengths": lengths,
+            "forward_flops": problem.forward_flops,
+            "backward_flops": problem.backward_flops,
+            "results": race(problem, names, options.seconds),
+        }
+        report["workloads"].append(workload)
+        print(reporting.section(workload, told), flush=True)
+        (folder / "bench.json").write_text(json.dumps(report) + "\n")  # an early stop loses nothing
+
+    print(f"Wrote {folder / 'bench.json'}")
+    if importlib.util.find_spec("matplotlib") is None:
+        print("No plot: it needs matplotlib (pip install matplotlib)")
+    else:
+        reporting.plot(report, folder / "bench.png")
+        print(f"Wrote {folder / 'bench.png'}")
+    return int(any("why_not" in w["results"][OURS] for w in report["workloads"]))
+
+
+def _tune(options: argparse.Namespace, shape: Shape, packs: dict[str, list[int]]) -> int:
+    if options.peers is not None or options.out is not None:
+        raise UsageError("--tiles times no peers and writes no files; leave out --peers and --out")
+    reason = backends.BACKENDS["triton"].why_not(Problem([1], shape).call())
+    if reason is not None:
+        raise UsageError(f"--tiles needs the triton backend, which cannot run: {reason}")
+    from varattn.cli.bench.tuning import tune
+
+    if not packs:
+        short = workloads.draw_lengths("p3", 32) + workloads.draw_lengths("gsm8k", 32)
+        packs = {"p3 and gsm8k": short, "4k": workloads.lengths_of("4k", on_gpu=True)}
+    group = shape.heads // shape.kv_heads
+    print(f"# {hardware(shape.device)}, Triton {_versions().get('triton')}, groups of {group}")
+    failed = False
+    for name, lengths in packs.items():
+        row = tune(Problem(lengths, shape), options.seconds, lambda x: print(x, file=sys.stderr))
+        print(f"{row}  # timed on {name}" if row else f"# no tile was right on {name}", flush=True)
+        failed |= row is None
+    return int(failed)
+
+
+def _shape(options: argparse.Namespace, device: torch.device) -> Shape:
+    heads, kv_heads, size, dtype = 9, 3, 64, "float32"
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        heads, kv_heads, size, dtype = 32, 8, 128, "bfloat16" if native else "float16"
+    heads, kv_heads = options.heads or heads, options.kv_heads or options.heads or kv_heads
+    if heads % kv_heads:
+        raise UsageError(f"--heads is {heads}; it must be a multiple of --kv-heads, {kv_heads}")
+    size, dtype = options.head_size or size, options.dtype or dtype
+    return Shape(heads, kv_heads, size, getattr(torch, dtype), device)
+
+
+def _read_lengths(given: str) -> list[int]:
+    """Whole numbers between commas or white space, in brackets or not."""
+    text, source = given, "--lengths"
+    if not re.fullmatch(r"[-+\d\s,.\[\]]*", given):
+        try:
+            raw, source = Path(given).read_bytes(), given
+            text = raw.decode(json.detect_encoding(raw))
+        except (OSError, UnicodeDecodeError) as error:
+            raise UsageError(f"--lengths is neither numbers nor a text file: {error}") from error
+    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    for number, word in enumerate(words, start=1):
+        if not re.fullmatch(r"[1-9]\d*", word):
+            raise UsageError(
+                f"{source}: entry {number} is {word[:20]!r}; each must be a whole number of at "
+                "least 1, with no separator of thousands"
+            )
+    if not words:
+        raise UsageError(f"{source} holds no lengths")
+    return [int(word) for word in words]
+
+
+def _backend_name(shape: Shape) -> str:
+    try:
+        chosen = backends.choose(Problem([1], shape).call())
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
+
+
+def _new_folder(wanted: Path | None) -> Path:
+    folder = wanted or Path(time.strftime("varattn-bench-%Y%m%d-%H%M%S"))
+    for name in ("bench.json", "bench.png"):
+        if (folder / name).exists():
+            raise UsageError(f"{folder / name} exists already; give --out another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
+    return folder
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found

@@ -1,0 +1,161 @@
+"""varattn and the other ways to compute the same attention."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from varattn.attention import varlen_attention
+from varattn.cli.bench.problem import Problem
+from varattn.packing import pad_input
+
+_MOST_MASK_CELLS = 2**29
+
+
+class Unavailable(Exception):
+    """A peer that is missing, or that cannot take this problem."""
+
+
+def _as_is(x: Tensor) -> Tensor:
+    return x
+
+
+class Peer(NamedTuple):
+    """Only `attend` is timed. A model built for this peer would have its layout and masks ready."""
+
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    from_pack: Callable[[Tensor], Tensor] = _as_is
+    to_pack: Callable[[Tensor], Tensor] = _as_is
+
+
+def _varattn(problem: Problem) -> Peer:
+    cu, longest = problem.cu_seqlens, problem.longest
+    return Peer(lambda q, k, v: varlen_attention(q, k, v, cu, longest, causal=True))
+
+
+def _flash_attn(module: str, problem: Problem) -> Peer:
+    """Versions 2, 3 and 4 order their arguments differently, and some also return the LSE."""
+    try:
+        function = importlib.import_module(module).flash_attn_varlen_func
+    except (ModuleNotFoundError, AttributeError) as error:
+        raise Unavailable(f"not installed ({error})") from error
+    cu, longest = problem.cu_seqlens, problem.longest
+    options = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, "causal": True}
+    if "max_seqlen_q" in inspect.signature(function).parameters:
+        options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = function(q, k, v, **options)
+        return result[0] if isinstance(result, tuple) else result
+
+    return Peer(attend)
+
+
+def _torch_varlen(problem: Problem) -> Peer:
+    """PyTorch's own copy of flash-attn 2."""
+    from torch.nn.attention import varlen
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(
+        "aten::_flash_attention_forward", problem.shape.device.type.upper()
+    ):
+        raise Unavailable(f"torch has no kernel for it on the {problem.shape.device.type}")
+    cu, longest = problem.cu_seqlens, problem.longest
+    options: dict[str, Any] = {"window_size": (-1, 0)}
+    if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
+        options["enable_gqa"] = True
+    attend: Any = varlen.varlen_attn
+    return Peer(lambda q, k, v: attend(q, k, v, cu, cu, longest, longest, **options))
+
+
+def _flex(problem: Problem) -> Peer:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    document, tokens = _documents(problem), len(problem.q)
+    mask = create_block_mask(
+        lambda batch, head, i, j: (document[i] == document[j]) & (j <= i),
+        *(None, None, tokens, tokens),
+        device=document.device,
+    )
+    attend = functools.partial(_compiled_flex(), block_mask=mask, enable_gqa=True)
+    return Peer(attend, _as_one_row, _from_one_row)
+
+
+@functools.cache
+def _compiled_flex() -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, fullgraph=True, dynamic=False)
+
+
+def _sdpa_padded(problem: Problem) -> Peer:
+    """Right padding, which under a causal mask needs no mask tensor: padding's best case."""
+    rows, width, device = len(problem.lengths), problem.longest, problem.shape.device
+    if rows * width > 64 * len(problem.q):
+        raise Unavailable("padding would make over 64 times the tokens")
+    real = torch.arange(width, device=device) < problem.cu_seqlens.diff()[:, None]
+    slots = real.flatten().nonzero().flatten()
+    return Peer(
+        _causal_sdpa,
+        lambda x: pad_input(x, slots, rows, width).transpose(1, 2),
+        lambda x: x.transpose(1, 2)[real],
+    )
+
+
+def _sdpa_masked(problem: Problem) -> Peer:
+    document = _documents(problem)
+    seen = (document[:, None] == document).tril_()
+    group = problem.shape.heads // problem.shape.kv_heads
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.is_cuda:  # its fused kernels take a mask or grouped heads, not both
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        return scaled_dot_product_attention(q, k, v, seen, enable_gqa=not q.is_cuda)
+
+    return Peer(attend, _as_one_row, _from_one_row)
+
+
+def _sdpa_each(problem: Problem) -> Peer:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        parts = (map(_as_one_row, x.split(problem.lengths)) for x in (q, k, v))
+        outs = [_from_one_row(out) for out in map(_causal_sdpa, *parts)]
+        return torch.cat(outs) if len(outs) > 1 else outs[0]
+
+    return Peer(attend)
+
+
+def _causal_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def _documents(problem: Problem) -> Tensor:
+    """Each token's sequence, for the peers that build a mask over every pair of tokens."""
+    if len(problem.q) ** 2 > _MOST_MASK_CELLS:
+        raise Unavailable(f"its mask would have {len(problem.q) ** 2:,} cells")
+    return torch.repeat_interleave(problem.cu_seqlens.diff())
+
+
+def _as_one_row(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).unsqueeze(0)
+
+
+def _from_one_row(x: Tensor) -> Tensor:
+    return x.squeeze(0).transpose(0, 1)
+
+
+OURS = "varattn"
+PEERS: dict[str, Callable[[Problem], Peer]] = {
+    OURS: _varattn,
+    "flash-attn-2": functools.partial(_flash_attn, "flash_attn"),
+    "flash-attn-3": functools.partial(_flash_attn, "flash_attn_interface"),
+    "flash-attn-4": functools.partial(_flash_attn, "flash_attn.cute"),
+    "torch-varlen": _torch_varlen,
+    "flex": _flex,
+    "sdpa-padded": _sdpa_padded,
+    "sdpa-masked": _sdpa_masked,
+    "sdpa-each": _sdpa_each,
+}

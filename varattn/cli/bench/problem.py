@@ -1,0 +1,71 @@
+"""One causal self-attention problem: its inputs, its useful FLOPs, and the check of an answer."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from varattn.attention import varlen_attention
+from varattn.call import Call
+from varattn.checks import Options, describe_call
+
+_RESULTS = ("output", "dQ", "dK", "dV")
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Problem:
+    def __init__(self, lengths: Sequence[int], shape: Shape) -> None:
+        self.lengths, self.shape, self.longest = list(lengths), shape, max(lengths)
+        ends = list(itertools.accumulate(lengths, initial=0))
+        self.cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=shape.device)
+        rng = torch.Generator(shape.device).manual_seed(0)
+        self.q, self.k, self.v, self.dout = (
+            torch.randn(ends[-1], heads, shape.head_size, generator=rng, device=shape.device).to(
+                shape.dtype
+            )
+            for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
+        )
+        # Two products forward and five backward, over the cells that the mask leaves.
+        cells = shape.heads * sum(n * (n + 1) // 2 for n in lengths)
+        self.forward_flops, self.backward_flops = (n * 2 * shape.head_size * cells for n in (2, 5))
+
+    def call(self) -> Call:
+        arguments = (self.q, self.k, self.v, self.cu_seqlens, self.longest)
+        return describe_call(*arguments, True, None, None, Options())
+
+    @functools.cached_property
+    def _truth(self) -> tuple[Tensor, ...]:
+        q, k, v, dout = (self._last_group(x).double() for x in (self.q, self.k, self.v, self.dout))
+        inputs = q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
+        out = varlen_attention(*inputs, self.cu_seqlens, causal=True, backend="torch")
+        return (out.detach(), *torch.autograd.grad(out, inputs, dout))
+
+    def check(self, results: Sequence[Tensor]) -> None:
+        """Raise unless out, dQ, dK and dV are finite, and the last key head's match float64's."""
+        # Rounding to the dtype gives a quarter of this. A leak or a lost key gives far more.
+        tolerance = 2 * torch.finfo(self.shape.dtype).eps + 2e-5
+        if self.shape.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            tolerance = max(tolerance, 4e-3)
+        for name, got, want in zip(_RESULTS, results, self._truth, strict=True):
+            if not got.isfinite().all():
+                raise WrongResult(f"its {name} is not finite")
+            error = float((self._last_group(got) - want).abs().max() / want.abs().max().clamp(1))
+            if error > tolerance:
+                raise WrongResult(f"its {name} is wrong by {error:.1e} of the largest value")
+
+    def _last_group(self, x: Tensor) -> Tensor:
+        return x.detach()[:, -(x.shape[1] // self.shape.kv_heads) :]

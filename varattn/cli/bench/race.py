@@ -1,0 +1,55 @@
+"""Checks each peer's result on one problem, then times those that pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varattn.cli.bench.measure import median_seconds, peak_bytes
+from varattn.cli.bench.peers import PEERS, Peer, Unavailable
+from varattn.cli.bench.problem import Problem, WrongResult
+from varattn.cli.console import first_line
+
+
+class Runner:
+    """A peer with its own copy of the inputs."""
+
+    def __init__(self, peer: Peer, problem: Problem) -> None:
+        self.attend = peer.attend
+        tensors = (problem.q, problem.k, problem.v)
+        self.inputs = [peer.from_pack(x).detach().requires_grad_() for x in tensors]
+        self.dout = peer.from_pack(problem.dout)
+
+    def forward(self) -> Tensor:
+        return self.attend(*self.inputs)
+
+    def both(self) -> tuple[Tensor, ...]:
+        out = self.forward()
+        return out, *torch.autograd.grad(out, self.inputs, self.dout)
+
+
+def race(problem: Problem, names: Sequence[str], seconds_each: float) -> dict[str, dict[str, Any]]:
+    """For each peer its figures, or under "why_not" the reason that it has none."""
+    device = problem.shape.device
+    results: dict[str, dict[str, Any]] = {}
+    jobs: dict[tuple[str, str], Callable[[], object]] = {}
+    for name in names:
+        try:
+            peer = PEERS[name](problem)
+            runner = Runner(peer, problem)
+            problem.check([peer.to_pack(x) for x in runner.both()])
+            results[name] = {"peak_bytes": peak_bytes(runner.both, device)}
+        except Exception as error:  # a peer may fail in any way, and the others still run
+            results[name] = {"why_not": why_failed(error)}
+            continue
+        jobs[name, "forward_seconds"], jobs[name, "total_seconds"] = runner.forward, runner.both
+    for (name, figure), seconds in median_seconds(jobs, device, seconds_each).items():
+        results[name][figure] = seconds
+    return results
+
+
+def why_failed(error: Exception) -> str:
+    if isinstance(error, (Unavailable, WrongResult)):
+        return str(error)
+    return f"it raised {type(error).__name__}: {first_line(error)[:200]}"

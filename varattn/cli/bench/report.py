@@ -1,0 +1,90 @@
+"""A benchmark's report as text and as a plot. The report itself is the dict saved as JSON."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from varattn.cli.bench.peers import OURS
+from varattn.cli.console import table
+
+
+def heading(report: dict[str, Any]) -> str:
+    shape, ceilings = report["shape"], report["ceilings"]
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    return (
+        f"Device:   {report['hardware']}\n"
+        f"Software: {versions}\n"
+        f"Problem:  causal, {shape['heads']} heads on {shape['kv_heads']}, head size "
+        f"{shape['head_size']}, {shape['dtype']}; varattn's backend is {report['backend']}\n"
+        f"Ceilings: matmul {ceilings['matmul_flops_a_second'] / 1e9:,.0f} GFLOP/s, "
+        f"copy {ceilings['copy_bytes_a_second'] / 1e9:,.0f} GB/s\n"
+        "A ratio is the peer's figure over varattn's: above 1, varattn is better.\n"
+    )
+
+
+def section(workload: dict[str, Any], told: set[tuple[str, str]]) -> str:
+    """One workload's table. A reason in `told` is not given again; new ones are added to it."""
+    lengths, results = workload["lengths"], workload["results"]
+    header = [
+        "forward ms",
+        "ratio",
+        "backward ms",
+        "both ms",
+        "ratio",
+        "GFLOP/s",
+        "peak MB",
+        "ratio",
+    ]
+    rows, notes = [["peer", *header]], []
+    for name, result in results.items():
+        if "why_not" in result:
+            if (name, result["why_not"]) not in told or name == OURS:
+                notes.append(f"{name}: not timed: {result['why_not']}")
+            told.add((name, result["why_not"]))
+            continue
+        forward, total = result["forward_seconds"], result["total_seconds"]
+        ratios = [
+            _ratio(results, name, x) for x in ("forward_seconds", "total_seconds", "peak_bytes")
+        ]
+        shown = ["-" if math.isnan(x) else f"{x:.2f}" for x in ratios]
+        rate = (workload["forward_flops"] + workload["backward_flops"]) / total / 1e9
+        rows.append([
+            name, f"{forward * 1e3:.3f}", shown[0], f"{(total - forward) * 1e3:.3f}",
+            f"{total * 1e3:.3f}", shown[1], f"{rate:,.0f}", f"{result['peak_bytes'] / 1e6:,.1f}",
+            shown[2],
+        ])  # fmt: skip
+    title = (
+        f"{workload['name']}: {len(lengths):,} sequences, {sum(lengths):,} tokens, "
+        f"the longest {max(lengths):,}"
+    )
+    return "\n".join([title, table(rows), *notes, ""])
+
+
+def plot(report: dict[str, Any], path: Path) -> None:
+    """Useful FLOPs a second, forward plus backward, by workload and peer."""
+    from matplotlib.figure import Figure
+
+    workloads = report["workloads"]
+    timed = (name for w in workloads for name, r in w["results"].items() if "why_not" not in r)
+    names = list(dict.fromkeys(timed))
+    figure = Figure(figsize=(max(7, 3 + len(workloads)), 4.2), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / max(len(names), 1)
+    for i, name in enumerate(names):
+        rates = [
+            (w["forward_flops"] + w["backward_flops"]) / 1e9
+            / w["results"][name].get("total_seconds", math.nan)
+            for w in workloads
+        ]  # fmt: skip
+        axes.bar([x - 0.4 + (i + 0.5) * width for x in range(len(rates))], rates, width, label=name)
+    ceiling = report["ceilings"]["matmul_flops_a_second"] / 1e9
+    axes.axhline(ceiling, color="gray", linestyle="--", label="torch.matmul")
+    axes.set_xticks(range(len(workloads)), [w["name"] for w in workloads])
+    axes.set_ylabel("useful GFLOP/s, forward plus backward")
+    title = "{heads} heads on {kv_heads}, head size {head_size}, {dtype}".format(**report["shape"])
+    axes.set_title(f"{report['hardware']}\n{title}")
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=110)
+
+
+def _ratio(results: dict[str, dict[str, Any]], name: str, figure: str) -> float:
+    return results[name][figure] / (results[OURS].get(figure) or math.nan)

@@ -1,0 +1,104 @@
+"""`varattn bench --tiles`: the fastest tiles on the card at hand, starting from the table's."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+from varattn.backends.triton.launch import Launcher
+from varattn.backends.triton.tiles import Tile, Tiles
+from varattn.call import Gradients, Outputs, Upstream
+from varattn.cli.bench.measure import median_seconds
+from varattn.cli.bench.peers import Unavailable
+from varattn.cli.bench.problem import Problem
+from varattn.cli.bench.race import why_failed
+
+_WORTH_IT = 0.98  # a smaller gain is noise
+
+
+def tune(problem: Problem, seconds_each: float, log: Callable[[str], None]) -> str | None:
+    """The winners as a row of the tile table; None if a kernel gave no right result."""
+    start = Launcher(problem.call())
+    winners = []
+    for kernel, tile in zip(Tiles._fields, start.tiles, strict=True):
+        job = functools.partial(_checked_job, problem, kernel)
+        winners.append(_climb(kernel, tile, job, problem, seconds_each, log))
+    if None in winners:
+        return None
+    arch, precision, size, length = start.tile_class
+    tiles = ", ".join(_written(tile) for tile in winners if tile)
+    return f'("{arch}", "{precision}", {size}, "{length}"): ({tiles}),'
+
+
+def neighbours(tile: Tile) -> Iterator[Tile]:
+    """One change at a time, but for a side that changes along with the warps."""
+    rows, keys, warps, stages, chunk, _ = tile
+    changes = [{"stages": stages + 1}, {"stages": stages - 1}]
+    changes += [{"chunk": width} for width in (32, 64, 256) if width != chunk]
+    for factor in (2, 0.5):
+        more = {"rows": int(rows * factor)}, {"keys": int(keys * factor)}
+        with_warps = {"warps": int(warps * factor)}
+        changes += [*more, with_warps, *(change | with_warps for change in more)]
+    for change in changes:
+        other = tile._replace(**change)
+        sides = (other.rows, other.keys)
+        if (
+            min(sides) >= 16
+            and max(sides) <= 128
+            and other.warps in (4, 8)
+            and 1 <= other.stages <= 4
+        ):
+            yield other
+
+
+def _climb(
+    kernel: str,
+    first: Tile,
+    job_for: Callable[[Tile], Callable[[], object]],
+    problem: Problem,
+    seconds_each: float,
+    log: Callable[[str], None],
+) -> Tile | None:
+    """Race a tile against its untried neighbours, and move to the winner, until it stays."""
+    best, tried = first, set()
+    while True:
+        jobs = {}
+        for tile in (best, *(x for x in neighbours(best) if x not in tried)):
+            tried.add(tile)
+            try:
+                jobs[tile] = job_for(tile)
+            except Exception as error:  # the compiler may refuse a tile in any way
+                log(f"{kernel} {_written(tile)}: not timed: {why_failed(error)}")
+        if not jobs:
+            return None
+        seconds = median_seconds(jobs, problem.shape.device, seconds_each)
+        for tile, time in seconds.items():
+            log(f"{kernel} {_written(tile)}: {time * 1e3:.3f} ms")
+        winner = min(seconds, key=seconds.__getitem__)
+        if seconds[winner] >= _WORTH_IT * seconds.get(best, math.inf):
+            return best
+        best = winner
+
+
+def _checked_job(problem: Problem, kernel: str, tile: Tile) -> Callable[[], object]:
+    """Run both passes with this tile in one kernel, check them, and return that kernel's launch."""
+    call = problem.call()
+    launcher, outputs, grads = Launcher(call), Outputs.empty(call), Gradients.empty(call)
+    launcher.tiles = launcher.tiles._replace(**{kernel: tile})
+    for result in (*outputs, *grads):
+        result.fill_(math.nan)  # the allocator may hand back the last candidate's right answer
+    upstream = Upstream(problem.dout, None, outputs.out, outputs.stats)
+    jobs = {
+        "forward": functools.partial(launcher.forward, outputs),
+        "dq": functools.partial(launcher.dq, upstream, grads),
+        "dkv": functools.partial(launcher.dkv, upstream, grads),
+    }
+    if {name: job() for name, job in jobs.items()}[kernel] != tile:
+        raise Unavailable("it does not fit the card")
+    problem.check([outputs.out, grads.dq, grads.dk, grads.dv])
+    return jobs[kernel]
+
+
+def _written(tile: Tile) -> str:
+    """Without the defaults at its end."""
+    length = 6 if tile.launches != 1 else 4 if tile == Tile(*tile[:4]) else 5
+    return str(tuple(tile[:length]))
