@@ -15,7 +15,7 @@ import torch
 import triton
 
 from bench import work
-from tests.gpusim.driver import CARDS, StandInDriver, active
+from tests.gpusim.driver import CARDS, UNKNOWN_CARD, StandInDriver, active
 from tests.gpusim.machine_code import inspect_launch
 from varattn.backends.triton.launch import Launcher
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class
@@ -88,7 +88,7 @@ def faults(one: Compiled) -> list[str]:
     """Every row must fit. Plain 16-bit attention at 64 and 128 must have clean main loops too."""
     found = [] if one.used == one.wanted else ["does not fit"]
     kind, loops = one.kind, one.report.loops
-    known = kind.arch != "sm_121"
+    known = kind.arch != UNKNOWN_CARD
     if one.features or kind.precision != "half" or kind.head_size > 128 or not known:
         return found
     if not loops or not all(loop.matrix for loop in loops):

@@ -1,6 +1,7 @@
 """The microseconds that our Python adds to Triton's own launch, behind the stand-in driver."""
 
 import functools
+from collections.abc import Callable
 from unittest import mock
 
 import torch
@@ -35,7 +36,7 @@ def main() -> None:
         run = triton.JITFunction.run
         with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=run) as spy:
             call()
-        jobs = {
+        jobs: dict[str, Callable[[], object]] = {
             "Triton's launch alone": functools.partial(
                 run, *spy.call_args.args, **spy.call_args.kwargs
             ),

@@ -10,7 +10,7 @@ import varattn
 from bench import work
 from tests.accuracy import check, check_huge_logits
 from tests.cases import CASES, CAUSAL, every_feature
-from tests.gpusim.driver import StandInDriver, active
+from tests.gpusim.driver import UNKNOWN_CARD, StandInDriver, active
 from tests.gpusim.emulator import EmulatingDriver
 from tests.problem import Case, draw
 from tests.targets import Target, poisoned
@@ -72,7 +72,7 @@ def test_from_the_common_table(arch, name):
 
 def test_an_unknown_card_and_a_small_one():
     problem = draw(Case([70, 9], size=96, dtype=torch.bfloat16, options=CAUSAL))
-    for card in ({"arch": "sm_121"}, {"arch": "sm_80", "shared_memory": 20_000}):
+    for card in ({"arch": UNKNOWN_CARD}, {"arch": "sm_80", "shared_memory": 20_000}):
         with emulated(**card):
             check(problem, TRITON)
 

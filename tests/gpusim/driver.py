@@ -10,16 +10,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
+UNKNOWN_CARD = "sm_87"  # not in the tile table; held here to the least memory since sm_80
 # Shared memory a block, and multiprocessors.
 CARDS = {
     "sm_75": (65_536, 40),
     "sm_80": (166_912, 108),
     "sm_86": (101_376, 82),
+    UNKNOWN_CARD: (101_376, 16),
     "sm_89": (101_376, 128),
     "sm_90": (232_448, 132),
     "sm_100": (232_448, 148),
     "sm_120": (101_376, 170),
-    "sm_121": (101_376, 48),  # not in the tile table
     "gfx90a": (65_536, 104),
     "gfx942": (65_536, 304),
     "gfx1100": (65_536, 48),

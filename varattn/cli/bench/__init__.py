@@ -174,7 +174,7 @@ def _new_folder(wanted: Path | None) -> Path:
 
 
 def _versions() -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for package in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
