@@ -69,8 +69,8 @@ def compile_class(kind: TileClass, features: bool, group: int = 4) -> Iterator[C
             launcher = Launcher(call)
         finally:
             matmul.fp32_precision = before
-        if launcher.tile_class != kind:
-            raise RuntimeError(f"a call meant for {kind} is of {launcher.tile_class}")
+        if launcher.family.tile_class != kind:
+            raise RuntimeError(f"a call meant for {kind} is of {launcher.family.tile_class}")
         used = (
             launcher.forward(outputs),
             launcher.dq(upstream, grads),

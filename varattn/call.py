@@ -71,9 +71,9 @@ class Outputs(NamedTuple):
         tokens, heads, _ = q.shape
         _, kv_heads, value_size = call.v.shape
         return Outputs(
-            q.new_empty((tokens, heads, value_size)),
-            q.new_empty((heads, tokens), dtype=dtype),
-            q.new_empty((2, kv_heads, tokens, heads // kv_heads), dtype=dtype),
+            q.new_empty(tokens, heads, value_size),
+            q.new_empty(heads, tokens, dtype=dtype),
+            q.new_empty(2, kv_heads, tokens, heads // kv_heads, dtype=dtype),
         )
 
 
@@ -97,7 +97,7 @@ class Gradients(NamedTuple):
     @staticmethod
     def empty(call: Call) -> "Gradients":
         q, k, v = call.q, call.k, call.v
-        delta = q.new_empty((k.shape[1], q.shape[0], call.group), dtype=call.sum_dtype)
+        delta = q.new_empty(k.shape[1], q.shape[0], call.group, dtype=call.sum_dtype)
         return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), delta)
 
 

@@ -110,16 +110,18 @@ def require_tensor(name: str, value: Any, *dims: str) -> None:
 
 def require_flag(name: str, value: Any) -> bool:
     """Return `value` as a bool, refusing what is merely truthy."""
-    if isinstance(value, (bool, int, np.bool_)) and value in (False, True):
+    if value is True or value is False:
+        return value
+    if isinstance(value, (int, np.bool_)) and value in (False, True):
         return bool(value)
     raise TypeError(f"{name} is {value!r}; it must be True or False")
 
 
 def require_integer(name: str, value: Any) -> int:
     """Return a Python or NumPy integer as an int."""
-    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+    if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
-    if isinstance(value, np.integer):
+    if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
         return operator.index(value)
     raise TypeError(f"{name} is {value!r}; it must be an integer")
 
@@ -229,6 +231,8 @@ def _hint(name: str, value: Any) -> int:
 
 
 def _number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     if isinstance(value, bool) or not isinstance(
         value, (float, int, torch.SymFloat, np.floating, np.integer)
     ):

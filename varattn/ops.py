@@ -32,7 +32,7 @@ def _run_forward(call: Call) -> tuple[Tensor, ...]:
     call = _for_backend(call)
     outputs = Outputs.empty(call)
     backend.forward(call, outputs)
-    return tuple(outputs)
+    return outputs
 
 
 def _run_backward(*fields: Any) -> tuple[Tensor, ...]:
@@ -73,7 +73,7 @@ def _sink_gradient(call: Call, stats: Tensor, delta: Tensor) -> Tensor:
 
 forward = torch.library.custom_op(
     "varattn::forward",
-    lambda *fields: _run_forward(Call(*fields)),
+    lambda *fields: tuple(_run_forward(Call(*fields))),
     mutates_args=(),
     schema=f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )

@@ -27,15 +27,15 @@ from varattn.backends.triton.scores import (
     slopes_of,
 )
 from varattn.backends.triton.sequence import (
-    Band,
     find_tile,
+    first_row_of,
     key_span,
     keys_of_query,
     mask_of_keys,
     mask_of_rows,
     position_of,
     row_span,
-    slot_of,
+    sequence_of,
 )
 
 
@@ -61,10 +61,8 @@ def query_gradients(
 ) -> None:
     """dQ and delta for one tile of rows."""
     kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m)
-    q_slot = slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
-    k_slot = slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
-    band = Band(q_slot.used, k_slot.used, left, right)
-    first_row = (tl.cdiv(q_slot.size * V.group, V.block_m) - 1 - nth) * V.block_m
+    q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
+    first_row = first_row_of(q_slot, nth, V)
     if first_row < 0:
         return
 
@@ -134,9 +132,7 @@ def key_gradients(
     If `dk_rows` or `dv_rows` has no data, the compiler drops the work that only it needed.
     """
     kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n)
-    q_slot = slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
-    k_slot = slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
-    band = Band(q_slot.used, k_slot.used, left, right)
+    q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
     if nth >= tl.cdiv(k_slot.size, V.block_n):
         return
 

@@ -24,12 +24,12 @@ from varattn.backends.triton.scores import (
     slopes_of,
 )
 from varattn.backends.triton.sequence import (
-    Band,
     find_tile,
+    first_row_of,
     key_span,
     mask_of_keys,
     position_of,
-    slot_of,
+    sequence_of,
 )
 
 _LOWEST = tl.constexpr(-3.0e38)
@@ -53,11 +53,8 @@ def attend(
     V: tl.constexpr,
 ) -> None:
     kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m)
-    q_slot = slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
-    k_slot = slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
-    band = Band(q_slot.used, k_slot.used, left, right)
-    # Last rows first: under a causal mask they have the most keys.
-    first_row = (tl.cdiv(q_slot.size * V.group, V.block_m) - 1 - nth) * V.block_m
+    q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
+    first_row = first_row_of(q_slot, nth, V)
     if first_row < 0:
         return
 

@@ -1,47 +1,45 @@
 """Turns a call into kernel launches. It reads no device memory."""
 
-import contextlib
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from varattn import dropout
-from varattn.backends.triton.arguments import Columns, Pack, Rows, Scoring, Variant
+from varattn.backends.triton.arguments import Pack, Rows, Scoring
 from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
 from varattn.backends.triton.card import Card, current_card, why_unusable
 from varattn.backends.triton.forward_kernel import attend
-from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class, smaller
+from varattn.backends.triton.tiles import Tile, Tiles, choose, length_class
+from varattn.backends.triton.variants import family_of, power_of_two
 from varattn.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 
+_ALWAYS_FITS = 2**22  # programs in a grid
 _MAX_PARTS = 8  # of one key tile's rows
 _ROWS_A_PART = 256  # fewer would not pay for the launch that adds the parts
 
-# The tiles that turned out too large for a card, and the smaller ones to use instead.
-_stepped_down: dict[tuple[Any, ...], Tile] = {}
 _ABSENT = Rows(None, 0, 0, None)
-_NO_SWITCH = contextlib.nullcontext()
 
 
 def why_not(call: Call) -> str | None:
-    with on_device_of(call.q):
-        return why_unusable()
+    return _on_device_of(call.q, why_unusable)
 
 
 def forward(call: Call, outputs: Outputs) -> None:
-    with on_device_of(call.q):
-        Launcher(call).forward(outputs)
+    _on_device_of(call.q, lambda: Launcher(call).forward(outputs))
 
 
 def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    with on_device_of(call.q):
+    upstream = upstream._replace(dout=_rows(upstream.dout).data)  # at most one copy for both
+
+    def both() -> None:
         launcher = Launcher(call)
-        upstream = upstream._replace(dout=_rows(upstream.dout).data)  # at most one copy for both
         launcher.dq(upstream, grads)
         launcher.dkv(upstream, grads)
+
+    _on_device_of(call.q, both)
 
 
 class Launcher:
@@ -54,7 +52,6 @@ class Launcher:
         self.group = heads // self.kv_heads
         self.sequences = call.cu_q.shape[0] - 1
         self.card = current_card()
-        self.dtype = q.dtype
 
         dropping = call.seed is not None
         self.arguments = (
@@ -77,22 +74,22 @@ class Launcher:
             call.left,
             call.right,
         )
-        precision = _float32_precision(self.card) if self.dtype == torch.float32 else "half"
-        self.sizes = head_size, value_size
-        self.variant = (
-            self.group,
+        self.family = family_of(
+            self.card,
+            q.dtype,
+            q.dtype == torch.float32 and _tf32_allowed(self.card),
+            heads,
             self.kv_heads,
+            head_size,
+            value_size,
+            length_class(self.keys, self.sequences, call.longest_k, call.left + call.right),
             call.left != UNBOUNDED,
             0 if call.slopes is None else call.slopes.stride(0),
-            precision == "tf32",
+            call.slopes is None,
+            call.softcap > 0,
+            dropping,
         )
-        self.tile_class = TileClass(
-            self.card.arch,
-            precision,
-            _block(max(head_size, value_size, 64)),
-            length_class(self.keys, self.sequences, call.longest_k, call.left + call.right),
-        )
-        self.tiles: Tiles = choose(self.tile_class)
+        self.tiles: Tiles = choose(self.family.tile_class)
 
     def forward(self, outputs: Outputs) -> Tile:
         out, lse, stats = outputs
@@ -129,52 +126,37 @@ class Launcher:
     def _launch(self, kernel: Any, wanted: Tile, parts: int, *arguments: Any) -> Tile:
         by_keys = kernel is key_gradients
         extent = self.keys if by_keys else self.queries * self.group
-        problem = (kernel.fn, self.card, self.dtype, self.variant, self.sizes, wanted)
-        tile = _stepped_down.get(problem, wanted)
-        while extent:
+        while True:
+            tile, variant = self.family.fitted(kernel.fn, wanted)
+            if not extent:
+                return tile
             whole_tiles = extent // (tile.keys if by_keys else tile.rows)
             programs = (whole_tiles + self.sequences + 2) * self.kv_heads
-            _check_grid(self.card, programs, tile)
+            if programs > _ALWAYS_FITS:
+                _check_grid(self.card, programs, tile)
             try:
-                kernel[programs, parts](
+                kernel.run(
                     *self.arguments,
                     *arguments,
-                    _variant(self.variant, self.sizes, tile),
+                    variant,
+                    grid=(programs, parts),
+                    warmup=False,
                     num_warps=tile.warps,
                     num_stages=tile.stages,
                     enable_fp_fusion=True,
                 )
-                break
+                return tile
             except triton.OutOfResources:
-                next_tile = smaller(tile)
-                if next_tile is None:
+                if not self.family.step_down(kernel.fn, wanted):
                     raise
-                tile = _stepped_down[problem] = next_tile
-        return tile
 
 
-def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+def _on_device_of(x: Tensor, action: Callable[[], Any]) -> Any:
     """Triton launches on the current device's current stream."""
     if x.is_cuda and x.get_device() != torch.cuda.current_device():
-        return torch.cuda.device(x.device)
-    return _NO_SWITCH
-
-
-@functools.cache
-def _variant(
-    fixed: tuple[int, int, bool, int, bool], sizes: tuple[int, int], tile: Tile
-) -> Variant:
-    head, value = (tl.constexpr(_columns(size, tile.chunk)) for size in sizes)
-    return Variant(*fixed, tile.rows, tile.keys, head, value)
-
-
-def _columns(size: int, widest: int) -> Columns:
-    """Chunks that waste little: 96 is 64 + 32, and 192 is 128 + 64."""
-    width = min(_block(size), widest)
-    if 32 < size <= width * 3 // 4:
-        width //= 2
-    whole = (size - 1) // width
-    return Columns(size, (*[width] * whole, _block(size - whole * width)))
+        with torch.cuda.device(x.device):
+            return action()
+    return action()
 
 
 def _check_grid(card: Card, programs: int, tile: Tile) -> None:
@@ -187,13 +169,9 @@ def _check_grid(card: Card, programs: int, tile: Tile) -> None:
         )
 
 
-def _float32_precision(card: Card) -> str:
+def _tf32_allowed(card: Card) -> bool:
     has_tf32 = card.arch.startswith("sm_") or card.arch == "gfx942"
-    return "tf32" if has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
-
-
-def _block(size: int) -> int:
-    return 16 if size <= 16 else 1 << (size - 1).bit_length()
+    return has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _rows(x: Tensor) -> Rows:
@@ -220,6 +198,6 @@ def _room_for_parts(grad: Tensor, parts: int) -> Tensor:
 def _add_parts(parts: Tensor, total: Tensor, count: int) -> None:
     tokens, heads, size = total.shape
     width = heads * size
-    block = min(_block(width), 1024)
+    block = min(power_of_two(width), 1024)
     grid = (tokens * triton.cdiv(width, block),)
     add_parts[grid](parts, total, count, width, block, enable_fp_fusion=True)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from varattn.backends.triton.arguments import Pack
+
 
 class Slot(NamedTuple):
     """One sequence's tokens on one side: inside the tensor, whatever the boundaries hold."""
@@ -36,7 +38,7 @@ class Span(NamedTuple):
 def find_tile(
     cu: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, GROUP: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's key head, its sequence b, and its place among that sequence's programs.
+    """This program's key head, its sequence b, and its number among that sequence's programs.
 
     Sequence b's first program is number cu[b] * GROUP // BLOCK + b + 1. That rises strictly and
     leaves room for all its tiles, so the grid follows from shapes alone. The tokens before the
@@ -57,17 +59,24 @@ def find_tile(
 
 
 @triton.jit
-def slot_of(
-    cu: tl.tensor, used: tl.tensor, b: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
-) -> Slot:
-    start = _clamp(tl.load(cu + b, mask=b >= 0, other=0), 0, tokens)
-    size = _clamp(tl.load(cu + b + 1, mask=b < sequences, other=tokens), start, tokens) - start
-    real = (b >= 0) & (b < sequences)
-    if used is None:
-        count = tl.where(real, size, 0)
-    else:
-        count = _clamp(tl.load(used + b, mask=real, other=0), 0, size)
-    return Slot(start, size, count)
+def sequence_of(
+    pack: Pack,
+    b: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+) -> tuple[Slot, Slot, Band]:
+    q_slot = _slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
+    k_slot = _slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
+    return q_slot, k_slot, Band(q_slot.used, k_slot.used, left, right)
+
+
+@triton.jit
+def first_row_of(slot: Slot, nth: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Last rows first: under a causal mask they have the most keys. Negative for no tile."""
+    return (tl.cdiv(slot.size * V.group, V.block_m) - 1 - nth) * V.block_m
 
 
 @triton.jit
@@ -154,6 +163,20 @@ def mask_of_rows(
     return _additive_mask(
         begin - first_row, end - first_row if V.windowed else None, on_edge, V.block_m
     )
+
+
+@triton.jit
+def _slot_of(
+    cu: tl.tensor, used: tl.tensor, b: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
+) -> Slot:
+    start = _clamp(tl.load(cu + b, mask=b >= 0, other=0), 0, tokens)
+    size = _clamp(tl.load(cu + b + 1, mask=b < sequences, other=tokens), start, tokens) - start
+    real = (b >= 0) & (b < sequences)
+    if used is None:
+        count = tl.where(real, size, 0)
+    else:
+        count = _clamp(tl.load(used + b, mask=real, other=0), 0, size)
+    return Slot(start, size, count)
 
 
 @triton.jit

@@ -81,7 +81,12 @@ def _flex(problem: Problem) -> Peer:
         *(None, None, tokens, tokens),
         device=document.device,
     )
-    attend = functools.partial(_compiled_flex(), block_mask=mask, enable_gqa=True)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.is_cpu and q.requires_grad:  # torch.compile would bury the reason
+            raise Unavailable("it has no backward on a CPU")
+        return _compiled_flex()(q, k, v, block_mask=mask, enable_gqa=True)
+
     return Peer(attend, _as_one_row, _from_one_row)
 
 

@@ -24,7 +24,7 @@ def tune(problem: Problem, seconds_each: float, log: Callable[[str], None]) -> s
         winners.append(_climb(kernel, tile, job, problem, seconds_each, log))
     if None in winners:
         return None
-    arch, precision, size, length = start.tile_class
+    arch, precision, size, length = start.family.tile_class
     tiles = ", ".join(_written(tile) for tile in winners if tile)
     return f'("{arch}", "{precision}", {size}, "{length}"): ({tiles}),'
 
