@@ -1,5 +1,6 @@
 """The microseconds that our Python adds to Triton's own launch, behind the stand-in driver."""
 
+import collections
 import functools
 from collections.abc import Callable
 from unittest import mock
@@ -9,7 +10,7 @@ import triton
 
 import varattn
 from tests.gpusim.driver import StandInDriver, active
-from varattn import ops
+from varattn import backends, ops
 from varattn.cli.bench.measure import median_seconds
 from varattn.cli.console import hardware, table
 
@@ -21,18 +22,15 @@ def main() -> None:
         torch.zeros(64, h, 128, dtype=torch.bfloat16, requires_grad=True) for h in (32, 8, 8)
     )
     cu = torch.tensor([0, 20, 64], dtype=torch.int32)
-    call = functools.partial(
-        varattn.varlen_attention, q, k, v, cu, 44, causal=True, backend="triton"
-    )
+    call = functools.partial(varattn.varlen_attention, q, k, v, cu, 44, causal=True)
 
-    def as_on_a_gpu() -> None:
-        """There the boundaries are not read."""
-        ops.read_sequences, reader = lambda call: None, ops.read_sequences  # type: ignore
-        call()
-        ops.read_sequences = reader
-
-    with active(StandInDriver("sm_90")) as driver:
-        driver.launches = mock.Mock(append=lambda launch: None)
+    with (
+        active(StandInDriver("sm_90")) as driver,
+        # As on a GPU: Triton is the automatic choice, and nobody reads the boundaries.
+        mock.patch.dict(backends.FASTEST, cpu="triton"),
+        mock.patch.object(ops, "read_sequences", id),
+    ):
+        driver.launches = collections.deque(maxlen=1)
         run = triton.JITFunction.run
         with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=run) as spy:
             call()
@@ -40,8 +38,7 @@ def main() -> None:
             "Triton's launch alone": functools.partial(
                 run, *spy.call_args.args, **spy.call_args.kwargs
             ),
-            "a forward call, as on a GPU": as_on_a_gpu,
-            "with the boundaries checked": call,
+            "a whole forward call": call,
         }
         seconds = median_seconds(jobs, CPU, seconds_each=2)
     alone = seconds["Triton's launch alone"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from varattn import ops
-from varattn.checks import Options, describe_call
+from varattn.checks import NO_WINDOW, Options, describe_call
 
 
 class VarlenAttention(torch.autograd.Function):
@@ -54,7 +54,7 @@ def varlen_attention(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] = NO_WINDOW,
     softmax_scale: float | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
@@ -93,9 +93,9 @@ def varlen_attention(
         The output (Tq, H, Dv), or `(out, lse)` with `return_lse`.
     """
     # Dynamo refuses one tensor passed to `apply` twice.
-    if isinstance(k, Tensor) and k is q:
+    if k is q and isinstance(k, Tensor):
         k = k.view_as(k)
-    if isinstance(v, Tensor) and (v is k or v is q):
+    if (v is k or v is q) and isinstance(v, Tensor):
         v = v.view_as(v)
     options = Options(
         cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, window_size, softcap, alibi_slopes,

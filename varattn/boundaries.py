@@ -1,19 +1,18 @@
 """Reads sequence boundaries on the host, and refuses bad ones."""
 
-import os
-
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from varattn.call import Call
+from varattn.environment import setting
 
 Indices = NDArray[np.int64]
 
 
 def may_read(boundaries: Tensor) -> bool:
     """On the CPU a look is free. Elsewhere it stalls the device, so the user must ask for it."""
-    value = os.environ.get("VARATTN_CHECK", "")
+    value = setting("VARATTN_CHECK")
     if value not in ("", "0", "1"):
         raise ValueError(f"VARATTN_CHECK is {value!r}; it must be 0 or 1")
     return value == "1" or boundaries.is_cpu

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from varattn.call import KERNEL_DTYPES, MAX_ROWS, UNBOUNDED, Call
 
+NO_WINDOW = (-1, -1)
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _INDEX_DTYPES = (torch.int32, torch.int64)
 # The kernels divide by the scale and the cap in float32. These keep every quotient finite.
@@ -22,7 +23,7 @@ class Options(NamedTuple):
     max_seqlen_k: int | Tensor | None = None
     seqused_q: Tensor | None = None
     seqused_k: Tensor | None = None
-    window_size: tuple[int, int] = (-1, -1)
+    window_size: tuple[int, int] = NO_WINDOW
     softcap: float = 0.0
     alibi_slopes: Tensor | None = None
     dropout_p: float = 0.0
@@ -42,9 +43,9 @@ def describe_call(
     options: Options,
 ) -> Call:
     """Check every argument, apply autocast and draw the dropout seed."""
-    require_tensor("q", q, "tokens", "heads", "head size")
-    require_tensor("k", k, "tokens", "heads", "head size")
-    require_tensor("v", v, "tokens", "heads", "head size")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor) or x.ndim != 3:
+            require_tensor(name, x, "tokens", "heads", "head size")
     device = q.device
     q, k, v = _in_one_dtype(q, k, v, device)
     heads, head_size = _check_shapes(q, k, v)
@@ -55,7 +56,10 @@ def describe_call(
     if sinks is not None:
         _check_per_head("sinks", sinks, [(heads,)], device)
 
-    left, right = _window(options.window_size)
+    # On a GPU a short pack waits on Python, so the usual call skips what checks it can.
+    left = right = UNBOUNDED
+    if options.window_size is not NO_WINDOW:
+        left, right = _window(options.window_size)
     if require_flag("causal", causal):
         right = 0
     require_flag("return_lse", options.return_lse)
@@ -69,10 +73,9 @@ def describe_call(
     if options.backend is not None and not isinstance(options.backend, str):
         raise TypeError(f"backend is {options.backend!r}; it must be a backend's name or None")
 
-    longest_q = _hint("max_seqlen", max_seqlen)
-    longest_k = _hint("max_seqlen_k", options.max_seqlen_k)
-    if options.max_seqlen_k is None and options.cu_seqlens_k is None:
-        longest_k = longest_q
+    longest_q = longest_k = _hint("max_seqlen", max_seqlen)
+    if options.max_seqlen_k is not None or options.cu_seqlens_k is not None:
+        longest_k = _hint("max_seqlen_k", options.max_seqlen_k)
     seed = torch.randint(2**62, (1,), device=device) if dropout_p > 0 else None
     return Call(
         q, k, v, cu_seqlens, cu_k, options.seqused_q, options.seqused_k, options.alibi_slopes,
@@ -82,8 +85,9 @@ def describe_call(
 
 def check_sizes(call: Call) -> None:
     """The checks left for the op: while torch.compile traces, these numbers may be unknown."""
-    tokens, keys, entries = call.q.shape[0], call.k.shape[0], call.cu_q.shape[0]
-    if tokens * call.group > MAX_ROWS or keys > MAX_ROWS:
+    (tokens, heads, _), (keys, kv_heads, _) = call.q.shape, call.k.shape
+    entries = call.cu_q.numel()
+    if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
         raise ValueError(
             f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
             f"each must be at most {MAX_ROWS}. Split the pack"
@@ -132,15 +136,17 @@ def _require_device(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor, device: torch.device) -> tuple[Tensor, ...]:
-    _require_device("k", k, device)
-    _require_device("v", v, device)
+    if not device == k.device == v.device:
+        _require_device("k", k, device)
+        _require_device("v", v, device)
     kind = device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x.to(dtype) if x.dtype in KERNEL_DTYPES else x for x in (q, k, v))
-    if q.dtype not in _DTYPES:
+    dtype = q.dtype
+    if dtype not in _DTYPES:
         raise TypeError(f"q is {q.dtype}; it must be float16, bfloat16, float32 or float64")
-    if not q.dtype == k.dtype == v.dtype:
+    if not dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; they must have one dtype. "
             "Cast them, or call under torch.autocast, which casts all but float64"
@@ -170,14 +176,13 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
 def _check_sequences(cu_seqlens: Tensor, options: Options, device: torch.device) -> Tensor:
     """Check the four index tensors and return the keys' boundaries."""
     _check_indices("cu_seqlens", cu_seqlens, None, device)
-    entries = cu_seqlens.shape[0]
     if options.seqused_q is not None:
-        _check_indices("seqused_q", options.seqused_q, entries - 1, device)
+        _check_indices("seqused_q", options.seqused_q, cu_seqlens.shape[0] - 1, device)
     if options.seqused_k is not None:
-        _check_indices("seqused_k", options.seqused_k, entries - 1, device)
+        _check_indices("seqused_k", options.seqused_k, cu_seqlens.shape[0] - 1, device)
     if options.cu_seqlens_k is None:
         return cu_seqlens
-    _check_indices("cu_seqlens_k", options.cu_seqlens_k, entries, device)
+    _check_indices("cu_seqlens_k", options.cu_seqlens_k, cu_seqlens.shape[0], device)
     return options.cu_seqlens_k
 
 
@@ -218,7 +223,7 @@ def _window(value: Any) -> tuple[int, int]:
 def _hint(name: str, value: Any) -> int:
     if value is None:
         return 0
-    if isinstance(value, Tensor):
+    if type(value) is not int and isinstance(value, Tensor):  # the second test is slow to fail
         if value.numel() != 1 or value.is_floating_point():
             raise TypeError(
                 f"{name} is a {value.dtype} tensor of shape {tuple(value.shape)}; "

@@ -1,11 +1,11 @@
 """The choice of backend. Each is a module with `why_not`, `forward` and `backward`."""
 
-import os
 import warnings
 from typing import Protocol
 
 from varattn.backends import cpu, portable, triton
 from varattn.call import Call, Gradients, Outputs, Upstream
+from varattn.environment import setting
 
 
 class Backend(Protocol):
@@ -29,10 +29,10 @@ def choose(call: Call) -> Backend:
     """The backend that the call or the environment names, or else the fastest that fits."""
     if call.backend is not None:
         return _named("backend", call.backend, call)
-    if name := os.environ.get("VARATTN_BACKEND"):
+    if name := setting("VARATTN_BACKEND"):
         return _named("VARATTN_BACKEND", name, call)
 
-    name = FASTEST.get(call.q.device.type, "torch")
+    name = FASTEST.get("cuda" if call.q.is_cuda else "cpu" if call.q.is_cpu else "", "torch")
     reason = BACKENDS[name].why_not(call)
     if reason is None:
         return BACKENDS[name]

@@ -27,7 +27,8 @@ def why_unusable() -> str | None:
     if before in _failures:
         return _failures[before]
     try:
-        return _try_out(config.active, config.active.get_current_device())
+        driver = config.active
+        return _try_out(driver, driver.get_current_device())
     except Exception as error:  # Triton raises many kinds, from its compiler's subprocess too
         _failures[before] = _cannot_launch(error)
         return _failures[before]

@@ -46,19 +46,24 @@ class Launcher:
     """The three kernels for one call. Each method returns the tile that it used."""
 
     def __init__(self, call: Call) -> None:
-        q, k, v = call.q, call.k, call.v
+        q, k, v, dtype = call.q, call.k, call.v, call.q.dtype
         self.queries, heads, head_size = q.shape
         self.keys, self.kv_heads, value_size = v.shape
         self.group = heads // self.kv_heads
-        self.sequences = call.cu_q.shape[0] - 1
+        self.sequences = call.cu_q.numel() - 1
         self.card = current_card()
 
         dropping = call.seed is not None
         self.arguments = (
-            _rows(q),
+            _rows(q, self.group),
             _rows(k),
             _rows(v),
-            Pack(_dense(call.cu_q), _dense(call.cu_k), _dense(call.used_q), _dense(call.used_k)),
+            Pack(
+                call.cu_q.contiguous(),
+                call.cu_k.contiguous(),
+                _dense(call.used_q),
+                _dense(call.used_k),
+            ),
             Scoring(
                 call.scale,
                 call.softcap or None,
@@ -76,8 +81,8 @@ class Launcher:
         )
         self.family = family_of(
             self.card,
-            q.dtype,
-            q.dtype == torch.float32 and _tf32_allowed(self.card),
+            dtype,
+            dtype == torch.float32 and _tf32_allowed(self.card),
             heads,
             self.kv_heads,
             head_size,
@@ -93,18 +98,31 @@ class Launcher:
 
     def forward(self, outputs: Outputs) -> Tile:
         out, lse, stats = outputs
-        return self._launch(attend, self.tiles.forward, 1, _rows(out), lse, stats)
+        return self._launch(attend, self.tiles.forward, 1, _rows(out, self.group), lse, stats)
 
     def dq(self, upstream: Upstream, grads: Gradients) -> Tile:
         dout, dlse, out, stats = upstream
-        arguments = (_rows(dout), stats, grads.delta, _rows(out), dlse, _rows(grads.dq))
+        arguments = (
+            _rows(dout, self.group),
+            stats,
+            grads.delta,
+            _rows(out, self.group),
+            dlse,
+            _rows(grads.dq, self.group),
+        )
         return self._launch(query_gradients, self.tiles.dq, 1, *arguments)
 
     def dkv(self, upstream: Upstream, grads: Gradients) -> Tile:
         """It reads the delta that `dq` wrote."""
         parts = self._parts()
         dk, dv = _room_for_parts(grads.dk, parts), _room_for_parts(grads.dv, parts)
-        shared = (key_gradients, self.tiles.dkv, parts, _rows(upstream.dout), upstream.stats)
+        shared = (
+            key_gradients,
+            self.tiles.dkv,
+            parts,
+            _rows(upstream.dout, self.group),
+            upstream.stats,
+        )
         if self.tiles.dkv.launches == 1:
             tile = self._launch(*shared, grads.delta, _rows(dk), _rows(dv))
         else:
@@ -174,15 +192,17 @@ def _tf32_allowed(card: Card) -> bool:
     return has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _rows(x: Tensor) -> Rows:
-    """Use a tensor in place, unless that would lose 16-byte loads that a copy would get."""
+def _rows(x: Tensor, group: int = 1) -> Rows:
+    """Use a tensor in place, unless that would lose 16-byte loads that a copy would get.
+
+    A tile spans `group` of its heads.
+    """
     token_stride, head_stride, stride = x.stride()
-    size = x.itemsize
-    misaligned = (x.data_ptr() | token_stride * size | head_stride * size) % 16
-    if stride != 1 or (misaligned and x.shape[2] * size % 16 == 0):
+    misaligned = (x.data_ptr() | (token_stride | head_stride) * x.itemsize) % 16
+    if stride != 1 or (misaligned and x.shape[2] * x.itemsize % 16 == 0):
         x = x.clone(memory_format=torch.contiguous_format)
         token_stride, head_stride, _ = x.stride()
-    far_apart = (token_stride + 1) * 256 + head_stride * x.shape[1] >= 2**31
+    far_apart = (token_stride + 1) * 256 + head_stride * group >= 2**31
     return Rows(x, token_stride, head_stride, 1 if far_apart else None)
 
 

@@ -30,6 +30,9 @@ def median_seconds(
 
     shortest = min(_SAMPLE_SECONDS, seconds_each)
     calls = {name: math.ceil(shortest / sample(job, 1)) for name, job in jobs.items()}
+    for name, job in jobs.items():
+        if calls[name] > 1:  # one cold call overstates a short job
+            calls[name] = math.ceil(shortest / sample(job, calls[name]))
     samples: dict[Key, list[float]] = {name: [] for name in jobs}
     deadline = time.perf_counter() + seconds_each * len(jobs)
     for done in range(_MOST_ROUNDS):
