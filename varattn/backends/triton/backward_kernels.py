@@ -10,6 +10,7 @@ import triton.language as tl
 from varattn.backends.triton.arguments import LENGTHS, Pack, Rows, Scoring
 from varattn.backends.triton.memory import (
     load_rows,
+    load_stat,
     log_sums,
     place_of_keys,
     place_of_rows,
@@ -162,8 +163,8 @@ def key_gradients(
         slope = slopes_of(scoring, b, head, wanted, V)
         distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
         x, bend = logits(scoring, mask, k, q, slope[None, :], distance, V)
-        top = tl.load(stats + first_stat + row, mask=wanted, other=0.0)
-        log_sum = tl.load(log_sums(stats, queries, V) + first_stat + row, mask=wanted, other=0.0)
+        top = load_stat(stats + first_stat, row, wanted, span.end, V)
+        log_sum = load_stat(log_sums(stats, queries, V) + first_stat, row, wanted, span.end, V)
         p = probabilities(scoring, x, top[None, :], log_sum[None, :])
 
         dout = load_rows(dout_rows, place, wanted, V.vo)
@@ -174,7 +175,7 @@ def key_gradients(
             kept_p = tl.where(keep, p, 0.0)
             dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
         dv = add_weighted(dv, kept_p, dout, V)
-        delta = tl.load(deltas + first_stat + row, mask=wanted, other=0.0)
+        delta = load_stat(deltas + first_stat, row, wanted, span.end, V)
         dk = add_weighted(dk, p * (dp - delta[None, :]) * bend, q, V)
 
     owned = key < k_slot.size

@@ -88,6 +88,18 @@ def log_sums(stats: tl.tensor, queries: tl.tensor, V: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def load_stat(
+    stat: tl.tensor, row: tl.tensor, wanted: tl.tensor, end: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """One number for each row below `end`, which are those wanted, and 0 for the others."""
+    if V.rdna3:  # there each masked element is a branch, and the loop then spills
+        values = tl.where(wanted, tl.load(stat + tl.minimum(row, end - 1)), 0.0)
+    else:
+        values = tl.load(stat + row, mask=wanted, other=0.0)
+    return values
+
+
+@triton.jit
 def _locate(
     rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

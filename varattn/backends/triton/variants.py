@@ -30,7 +30,8 @@ class Family:
         precision = "half" if dtype != torch.float32 else "tf32" if tf32 else "float32"
         size = power_of_two(max(head_size, value_size, 64))
         self.tile_class = TileClass(card.arch, precision, size, length)
-        self._fixed = (heads // kv_heads, kv_heads, windowed, slopes_stride, tf32)
+        rdna3 = card.arch.startswith("gfx11")
+        self._fixed = (heads // kv_heads, kv_heads, windowed, slopes_stride, tf32, rdna3)
         self._sizes = (head_size, value_size)
         self._fitted: dict[tuple[object, Tile], tuple[Tile, Variant]] = {}
 
