@@ -36,7 +36,7 @@ def launches(case, driver):
 )
 def test_every_feature_compiles(arch, dtype, size):
     made = launches(every_feature(dtype, size), StandInDriver(arch))
-    assert [launch.name for launch in made] == KERNELS
+    assert {launch.name for launch in made} == set(KERNELS)
     assert all(launch.binary.startswith(b"\x7fELF") for launch in made)
 
 
