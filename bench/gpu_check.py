@@ -37,6 +37,7 @@ class Step(NamedTuple):
     command: list[str]
     seconds: int  # the steps' limits add up to under eight minutes
     variables: dict[str, str]
+    proof: tuple[str, ...] = ()  # what it must print: the sanitizer exits with 0 when it cannot run
 
 
 def steps(folder: Path, rehearse: bool) -> list[Step]:
@@ -47,16 +48,17 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
         bench += ["--workloads", "tiny", "--seconds", "0.01"]
     elif importlib.util.find_spec("xdist"):  # most of the time goes to compiling kernels
         tests += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
-    plan = [Step("GPU tests", tests, 180, {})]
+    plan = [Step("GPU tests", tests, 180, {}, (" passed",))]
 
-    if sanitizer := shutil.which("compute-sanitizer"):
-        # Unless told otherwise, it counts a program that never reaches CUDA as an error.
-        wrapper = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
-        wrapper += ["--require-cuda-init", "no"] if rehearse else []
-        command = [*wrapper, *_PYTEST, "tests/test_clamping.py", "tests/test_cases.py"]
+    sample = [*_PYTEST, "tests/test_clamping.py", "tests/test_cases.py", "-k", _UNDER_SANITIZER]
+    if rehearse:  # the sanitizer cannot start a program without a GPU driver
+        plan.append(Step("compute-sanitizer's tests, without it", sample, 150, {}, (" passed",)))
+    elif sanitizer := shutil.which("compute-sanitizer"):
+        command = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9", *sample]
         # With torch's cache, a stray access would land in a neighbouring tensor unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        plan.append(Step("compute-sanitizer", [*command, "-k", _UNDER_SANITIZER], 70, uncached))
+        proof = (" passed", "ERROR SUMMARY: 0 errors")
+        plan.append(Step("compute-sanitizer", command, 70, uncached, proof))
     return [*plan, Step("Benchmark", bench, 210, {})]
 
 
@@ -79,7 +81,10 @@ def perform(step: Step) -> tuple[str, str]:
             if isinstance(stop, KeyboardInterrupt):
                 raise
             return f"FAILED: stopped at {step.seconds} s", process.communicate()[0]
-    return f"FAILED: exit code {process.returncode}" if process.returncode else "passed", output
+    if process.returncode:
+        return f"FAILED: exit code {process.returncode}", output
+    missing = [words for words in step.proof if words not in output]
+    return f"FAILED: it never printed {missing[0]!r}" if missing else "passed", output
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -224,9 +224,12 @@ def test_gpu_check_reports_a_failure_and_an_overrun(tmp_path, monkeypatch):
     assert sum(step.seconds for step in gpu_check.steps(tmp_path, rehearse=False)) < 8 * 60
     plan = [
         gpu_check.Step("fails", ["sh", "-c", "echo why; exit 3"], 60, {}),
+        gpu_check.Step("does nothing", ["true"], 60, {}, ("0 errors",)),
         gpu_check.Step("hangs", ["sh", "-c", "sleep 600; true"], 1, {}),
     ]
     monkeypatch.setattr(gpu_check, "steps", lambda *_: plan)
     assert gpu_check.main(["--rehearse", "--out", str(tmp_path)]) == 1
     report = (tmp_path / "report.md").read_text()
-    assert all(words in report for words in ("exit code 3", "\nwhy\n", "stopped at 1 s"))
+    assert all(
+        words in report for words in ("exit code 3", "\nwhy\n", "never printed", "stopped at 1 s")
+    )

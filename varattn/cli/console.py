@@ -68,4 +68,5 @@ def hardware(device: torch.device) -> str:
         if line.startswith("model name"):
             name = line.partition(":")[2].strip()
             break
-    return f"{name} CPU, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{name} CPU, {threads} thread{'s' * (threads > 1)}"
