@@ -1,14 +1,23 @@
 cmake_minimum_required(VERSION 3.18)
 project(varattn LANGUAGES CXX)
 
+option(VARATTN_CPU "Build the CPU kernel, which is a Python module" ON)
+option(VARATTN_CUDA "Compile a sample of the CUDA kernels with nvcc" OFF)
 option(VARATTN_OPENMP "Share OpenMP's threads with torch where the compiler has it" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+if(VARATTN_CUDA)
+  add_subdirectory(csrc/cuda)
+endif()
+if(NOT VARATTN_CPU)
+  return()
+endif()
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
   message(FATAL_ERROR "The CPU kernel uses the vector extensions of GCC and Clang; "
                       "this compiler is ${CMAKE_CXX_COMPILER_ID}")
-endif()
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test lint tiles-check test-oldest tiles-check-oldest gpu-check clean
+.PHONY: demo test lint cuda-build tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
@@ -17,6 +17,14 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Compiles a sample of the CUDA kernels with nvcc, for profilers and as a check. Calls use NVRTC.
+ARCHITECTURES ?= 75;80
+cuda-build: $(READY)
+	$(BIN)/cmake -S . -B build/cuda -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) \
+		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -DVARATTN_CPU=OFF -DVARATTN_CUDA=ON \
+		'-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)'
+	$(BIN)/cmake --build build/cuda
 
 # Compiles every row of the tile table for its card, plain and with all features on.
 tiles-check: $(READY)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
@@ -42,7 +43,18 @@ class CMakeBuild(build_ext):
         shutil.copy2(folder / target.name, target)
 
 
+class BuildWithCudaSources(build_py):
+    """NVRTC compiles them on the user's machine. An editable install reads the checkout's."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            target = Path(self.build_lib) / "varattn" / "csrc"
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree(ROOT / "csrc", target, ignore=shutil.ignore_patterns("cpu", "*.txt"))
+
+
 setup(
     ext_modules=[Extension("varattn._cpu", sources=[], optional=REQUIRE_NATIVE == "0")],
-    cmdclass={"build_ext": CMakeBuild},
+    cmdclass={"build_ext": CMakeBuild, "build_py": BuildWithCudaSources},
 )

@@ -27,7 +27,7 @@ def main() -> None:
     with (
         active(StandInDriver("sm_90")) as driver,
         # As on a GPU: Triton is the automatic choice, and nobody reads the boundaries.
-        mock.patch.dict(backends.FASTEST, cpu="triton"),
+        mock.patch.multiple(backends, kernels_for=lambda _: ("triton", "cuda")),
         mock.patch.object(ops, "read_sequences", id),
     ):
         driver.launches = collections.deque(maxlen=1)

@@ -3,9 +3,6 @@
 
 #include "params.h"
 
-// Always inlined: a shared out-of-line copy could come from a file built for a wider instruction set.
-#define VARATTN_INLINE inline __attribute__((always_inline))
-
 namespace varattn {
 
 VARATTN_INLINE int lesser(int a, int b) { return a < b ? a : b; }
@@ -17,17 +14,24 @@ struct Range {
   int begin, end;
   VARATTN_INLINE int size() const { return end - begin; }
   VARATTN_INLINE bool empty() const { return end <= begin; }
+  VARATTN_INLINE bool holds(int x) const { return begin <= x && x < end; }
 };
 
 VARATTN_INLINE Range overlap(Range a, Range b) {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
-// The tokens that sequence b uses. They lie inside the tensor whatever the boundaries hold.
+VARATTN_INLINE int boundary(const Side& side, int b) { return clamp(side.cu[b], 0, side.tokens); }
+
+// The tokens that sequence b owns. They lie inside the tensor whatever the boundaries hold.
+VARATTN_INLINE Range slot_of(const Side& side, int b) {
+  return {boundary(side, b), greater(boundary(side, b), boundary(side, b + 1))};
+}
+
+// Those of them that it uses.
 VARATTN_INLINE Range tokens_of(const Side& side, int b) {
-  const int begin = clamp(side.cu[b], 0, side.tokens);
-  const int slot = clamp(side.cu[b + 1], begin, side.tokens) - begin;
-  return {begin, begin + (side.used ? clamp(side.used[b], 0, slot) : slot)};
+  const Range slot = slot_of(side, b);
+  return side.used ? Range{slot.begin, slot.begin + clamp(side.used[b], 0, slot.size())} : slot;
 }
 
 // One sequence's mask. Row r is query r / group. Neither end of a range falls as its index rises.

@@ -1,5 +1,13 @@
-// One attention call as plain data. varattn/call.py gives the meaning of each field.
+// One attention call as plain data. varattn/call.py gives the meaning of each field, and
+// varattn/backends/params.py has the same layout.
 #pragma once
+
+#ifdef __CUDACC__
+#define VARATTN_INLINE __device__ __forceinline__
+#else
+// Always inlined: a shared out-of-line copy could come from a file built for a wider instruction set.
+#define VARATTN_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace varattn {
 
@@ -29,7 +37,7 @@ struct Params {
   const float* slopes;  // (sequences, heads) over the scale, or null
   Offset slopes_stride;
   const float* sinks;  // (heads) over the scale, or null
-  unsigned long long seed;
+  const unsigned long long* seed;  // or null
   unsigned drop_below;  // 0 without dropout
   float kept_scale;     // 1 / (1 - dropout_p)
 
@@ -40,7 +48,7 @@ struct Params {
 
   // Backward only.
   Rows dout, dq, dk, dv;
-  Rows dk_sum, dv_sum;  // float32 partial sums; dk and dv themselves in a float32 call
+  Rows dk_sum, dv_sum;  // float32 partial sums, laid out as each backend needs
   const float* dlse;    // (heads, tokens), or null
   float* delta;
 };

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.targets import BACKENDS, target_named
+from tests.targets import TARGETS, target_named
 
 
 def pytest_configure(config):
@@ -28,7 +28,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=TARGETS)
 def target(request):
     """Each backend, on the GPU where there is one."""
     with target_named(request.param) as ready:

@@ -1,12 +1,14 @@
 """Where a test runs: a backend and its device."""
 
 import contextlib
+import dataclasses
 from typing import NamedTuple
 
 import pytest
 import torch
 
-BACKENDS = ("triton", "cpu", "torch")
+BACKENDS = ("triton", "cuda", "cpu", "torch")
+TARGETS = (*BACKENDS, "cuda-turing")  # the CUDA kernel has other code for sm_75
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
@@ -14,22 +16,59 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 class Target(NamedTuple):
     backend: str | None
     device: str = "cpu"
+    turing: bool = False
+    stand_in: object = None  # the CUDA driver, where there is no GPU
 
     @property
     def interpreted(self):
         return self.backend == "triton" and self.device == "cpu"
 
+    def dtype(self, wanted=torch.float32):
+        """The nearest that this target has."""
+        lacking = wanted == torch.float32 or (self.turing and wanted == torch.bfloat16)
+        return torch.float16 if self.backend == "cuda" and lacking else wanted
+
+    def fitted(self, case):
+        """The nearest case that this target runs."""
+        if self.backend != "cuda":
+            return case
+        size, value_size = min(case.size, 128), case.value_size and min(case.value_size, 128)
+        dtype = self.dtype(case.dtype)
+        return dataclasses.replace(case, size=size, value_size=value_size, dtype=dtype)
+
 
 @contextlib.contextmanager
-def target_named(backend):
-    target = Target(backend, "cuda" if HAS_GPU and backend != "cpu" else "cpu")
+def target_named(name):
+    backend, _, turing = name.partition("-")
+    if backend == "triton" and HAS_GPU and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a GPU from Ampere on")
+    target = Target(backend, "cuda" if HAS_GPU and backend != "cpu" else "cpu", bool(turing))
     if target.interpreted:
         from tests.gpusim.interpreter import interpreted
 
         with interpreted():
             yield target
+    elif backend == "cuda":
+        with _cuda_ready(target) as ready:
+            yield ready
     else:
         yield target
+
+
+@contextlib.contextmanager
+def _cuda_ready(target):
+    from tests.gpusim.cuda_driver import CudaDriver, as_ptx, attached
+
+    if not HAS_GPU:
+        with attached(CudaDriver("sm_75" if target.turing else "sm_80")) as stand_in:
+            yield target._replace(stand_in=stand_in)
+    elif torch.version.hip or torch.cuda.get_device_capability() < (7, 5):
+        pytest.skip("needs an NVIDIA GPU from Turing on")
+    elif torch.cuda.get_device_capability() == (7, 5):
+        yield target._replace(turing=True)
+    else:
+        with as_ptx(75) if target.turing else contextlib.nullcontext():
+            yield target
 
 
 @contextlib.contextmanager

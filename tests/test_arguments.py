@@ -78,7 +78,11 @@ def test_bad_argument(changes, kind, words):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("changes", "words"), BAD_BOUNDARIES)
 def test_bad_boundaries_on_the_cpu(backend, changes, words):
-    with target_named(backend), pytest.raises(ValueError, match=re.escape(words)):
+    with (
+        target_named(backend),
+        torch.autocast("cpu", torch.float16),
+        pytest.raises(ValueError, match=re.escape(words)),
+    ):
         call(backend=backend, **changes)
 
 
@@ -89,7 +93,7 @@ def test_bad_environment(monkeypatch):
 
 
 def test_numpy_scalars_lists_and_strided_indices_are_taken(target):
-    q = torch.randn(9, 2, 8, device=target.device)
+    q = torch.randn(9, 2, 8, device=target.device, dtype=target.dtype())
     cu = ints(0, -1, 4, -1, 9).to(target.device)[::2]
     got = varattn.varlen_attention(
         q, q, q, cu, np.int64(5), window_size=[np.int32(2), 0], softmax_scale=np.float32(0.5),

@@ -25,7 +25,7 @@ def _forgetful(monkeypatch):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setitem(backends.FASTEST, "cpu", "triton")
+    monkeypatch.setattr(backends, "kernels_for", lambda x: ("triton",))
     backends.triton._why_not_installed.cache_clear()
 
 
@@ -65,8 +65,8 @@ def test_past_the_kernels_limits(how, words):
             run(backend=backend, **how)
 
 
-def test_cuda_is_refused_by_name():
-    with pytest.raises(ValueError, match="'cuda', which this release does not have"):
+def test_cuda_refuses_cpu_tensors():
+    with pytest.raises(ValueError, match="'cuda', which cannot run this call: the tensors are on"):
         run(backend="cuda")
 
 

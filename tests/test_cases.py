@@ -13,12 +13,12 @@ from tests.targets import Target
 
 @pytest.mark.parametrize("name", CASES)
 def test_table(target, name):
-    check(draw(CASES[name]), target)
+    check(draw(target.fitted(CASES[name])), target)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random(target, seed):
-    check(draw(random_case(seed), seed), target)
+    check(draw(target.fitted(random_case(seed)), seed), target)
 
 
 def test_float64_on_the_torch_backend():
@@ -41,14 +41,18 @@ def test_huge_logits(target, tokens, size):
 
 
 def test_huge_logits_that_round(target):
-    results = solve(draw(Case([70], spread=1e5, dtype=torch.bfloat16)), target)
+    dtype = target.dtype(torch.bfloat16)
+    problem = draw(Case([70], spread=1e5 if dtype == torch.bfloat16 else 1e4, dtype=dtype))
+    if dtype == torch.float16:
+        problem.v /= 1e4  # or dQ and dK would pass float16's range
+    results = solve(problem, target)
     assert all(x.isfinite().all() for x in results.values())
     assert results["dv"].abs().max() < 100  # a few rows of the output's gradient
 
 
 @pytest.mark.parametrize("sinks", [False, True])
 def test_a_query_that_sees_no_key_passes_nothing_on(target, sinks):
-    problem = draw(Case([5], [2], sinks=sinks, options=CAUSAL))
+    problem = draw(Case([5], [2], dtype=target.dtype(), sinks=sinks, options=CAUSAL))
     want = check(problem, target)
     problem.dout[:3] = torch.nan
     got = solve(problem, target)
@@ -57,7 +61,7 @@ def test_a_query_that_sees_no_key_passes_nothing_on(target, sinks):
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 def test_a_nan_in_use_is_not_hidden(target, name):
-    problem = draw(Case([10], heads=(1, 1)))
+    problem = draw(Case([10], heads=(1, 1), dtype=target.dtype()))
     getattr(problem, name)[4] = torch.nan
     assert solve(problem, target)["out"][4].isnan().all()
 

@@ -76,14 +76,14 @@ def test_the_gil_is_released(monkeypatch):
     state = {"inside": False}
     real_run = cpu._extension().run
 
-    def run(fields, backward, name, threads, allocate):
+    def run(params, backward, name, threads, allocate):
         def allocate_then_flag(size):
             scratch = allocate(size)
             state["inside"] = True
             entered.set()
             return scratch
 
-        real_run(fields, backward, name, threads, allocate_then_flag)
+        real_run(params, backward, name, threads, allocate_then_flag)
         state["inside"] = False
 
     monkeypatch.setattr(cpu._extension(), "run", run)

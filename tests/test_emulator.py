@@ -119,7 +119,9 @@ def run_ptx(body):
         ld.param.u64 %rd0, [data]; mov.u32 %r0, %tid.x; mad.wide.u32 %rd1, %r0, 4, %rd0;
         {body}
         st.global.b32 [%rd1], %r1; ret; }}"""
-    run_grid(ptx, (1, 1, 1), 32, 4096, [data.data_ptr()], Bounds([data]), counts)
+    run_grid(
+        ptx, (1, 1, 1), 32, 4096, [data.data_ptr().to_bytes(8, "little")], Bounds([data]), counts
+    )
     return data.tolist(), counts
 
 
@@ -159,7 +161,6 @@ def test_ldmatrix_bank_conflicts(stride, conflicts):
         ("add.sat.s32 %r1, %r0, 1;", EmulationError, "unknown instruction.*add.sat"),
         ("cvt.rz.f16.f32 %r1, %r0;", EmulationError, "unknown instruction"),
         ("mov.u32 %r1, %clock;", EmulationError, "unknown register %clock"),
-        ("setp.lt.u32 %p0, %r0, 2; @%p0 bra END; END:", EmulationError, "diverge"),
         ("ld.shared.b32 %r1, [4096];", IndexError, "out-of-bounds shared"),
         ("ld.shared.b32 %r1, [2];", EmulationError, "misaligned"),
         ("st.global.b32 [%rd1+4], %r0;", IndexError, "out-of-bounds store"),

@@ -56,7 +56,17 @@ def test_every_backend_under_a_model(target, monkeypatch):
     rows = examples([9, 20, 3])
     want = gradients(eager, with_labels(rows))
     batch = {name: x.to(target.device) for name, x in flattened(rows).items()}
-    torch.testing.assert_close(gradients(ours.to(target.device), batch), want, check_device=False)
+    if target.dtype() == torch.float32:
+        got = gradients(ours.to(target.device), batch)
+        return torch.testing.assert_close(got, want, check_device=False)
+
+    # Mixed precision, as on a T4. The bar is the error that eager attention then makes.
+    with torch.autocast("cpu", torch.float16):
+        baseline = gradients(eager, with_labels(rows))
+    with torch.autocast(target.device, torch.float16):
+        got = gradients(ours.to(target.device), batch)
+    for name, grad in want.items():
+        assert (got[name].cpu() - grad).norm() <= 3 * (baseline[name] - grad).norm(), name
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -18,6 +18,11 @@ def by_token(results, rows):
     return {name: x[:, rows] if name == "lse" else x[rows] for name, x in results.items()}
 
 
+def both_ends(programs):
+    """All of a huge grid would take an hour with no GPU."""
+    return [x for x in range(programs) if min(x, programs - x) < 16]
+
+
 def same_bits(a, b):
     return all(torch.equal(a[name], b[name]) for name in a)
 
@@ -58,12 +63,13 @@ def test_very_many_sequences(target, count, length):
     options = {**CAUSAL, "cu_seqlens": boundaries([length] * count)}
     problem = dataclasses.replace(small, options=options, **moved)
     if target.interpreted:
-        # All of the grid would take the interpreter an hour, so it runs both ends.
-        with interpreted(
-            choose_programs=lambda n: [x for x in range(n) if min(x, n - x) < 16]
-        ) as run:
+        with interpreted(choose_programs=both_ends) as run:
             results = solve(problem, target)
         assert all(grid[0] < 2.1 * count for _, grid, _ in run.launches)
+    elif target.stand_in:
+        target.stand_in.choose_blocks = both_ends
+        results = solve(problem, target)
+        assert all(launch.grid[0] < 2.1 * count for launch in target.stand_in.launches)
     else:
         results = solve(problem, target)
         middle = by_token(results, slice(4 * length, None)), by_token(results, slice(-4 * length))
@@ -74,7 +80,7 @@ def test_very_many_sequences(target, count, length):
 
 
 def test_dropout_follows_the_generator(target):
-    q = torch.randn(20, 2, 16, device=target.device)
+    q = torch.randn(20, 2, 16, device=target.device, dtype=target.dtype())
     cu = boundaries([20]).to(target.device)
 
     def run():

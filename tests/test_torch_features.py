@@ -32,7 +32,9 @@ def with_gradients(function, *inputs):
 
 @pytest.mark.parametrize("features", [False, True])
 def test_opcheck(target, features):
-    q, k, v, sinks = leaves((9, 4, 16), (9, 2, 16), (9, 2, 8), (4,), device=target.device)
+    q, k, v, sinks = leaves(
+        (9, 4, 16), (9, 2, 16), (9, 2, 8), (4,), device=target.device, dtype=target.dtype()
+    )
     cu = boundaries([4, 5]).to(target.device)
     options = Options(backend=target.backend)
     if features:
@@ -59,17 +61,19 @@ def test_ten_packs_compile_once(target):
         lengths = [rng.randint(1, 30) for _ in range(pack % 4 + 4)]
         case = Case(lengths, heads=(2, 1), size=16, max_seqlen=max(lengths), options=CAUSAL)
         with torch.compiler.set_stance("fail_on_recompile" if pack else "default"):
-            check(draw(case), target, attention=compiled)
+            check(draw(target.fitted(case)), target, attention=compiled)
     with (
         torch.compiler.set_stance("fail_on_recompile"),
         pytest.raises(RuntimeError, match="recomp"),
     ):
-        solve(draw(dataclasses.replace(case, options={})), target, compiled)  # the control
+        solve(
+            draw(dataclasses.replace(target.fitted(case), options={})), target, compiled
+        )  # the control
 
 
 def test_every_feature_compiles(target):
     compiled = compile_whole(varattn.varlen_attention)
-    check(draw(every_feature(torch.float32)), target, attention=compiled)
+    check(draw(every_feature(target.dtype())), target, attention=compiled)
 
 
 def test_inductor():
@@ -138,7 +142,7 @@ def test_checkpointing_replays_dropout(target, reentrant):
         cu = CU.to(x.device)
         return varattn.varlen_attention(x, x * 2, x + 1, cu, dropout_p=0.4, backend=target.backend)
 
-    (x,), grads = leaves((9, 2, 16), device=target.device), []
+    (x,), grads = leaves((9, 2, 16), device=target.device, dtype=target.dtype()), []
     for run in (layer, functools.partial(checkpoint, layer, use_reentrant=reentrant)):
         torch.manual_seed(3)
         x.grad = None
@@ -152,12 +156,13 @@ def test_autocast(target, compiled):
     attention = varattn.varlen_attention
     if compiled:
         attention = compile_whole(attention)
-    problem = draw(Case([30, 9], dtype=torch.bfloat16, options=CAUSAL))
+    dtype = target.dtype(torch.bfloat16)
+    problem = draw(Case([30, 9], dtype=dtype, options=CAUSAL))
     mixed = dataclasses.replace(problem, q=problem.q.float(), k=problem.k.float())
-    with torch.autocast(target.device, torch.bfloat16):
+    with torch.autocast(target.device, dtype):
         results = solve(mixed, target, attention)
     assert results["dq"].dtype == results["dk"].dtype == torch.float32
-    judge({**results, "dq": results["dq"].bfloat16(), "dk": results["dk"].bfloat16()}, problem)
+    judge({**results, "dq": results["dq"].to(dtype), "dk": results["dk"].to(dtype)}, problem)
 
 
 def test_autocast_leaves_float64():

@@ -86,8 +86,8 @@ def varlen_attention(
         sinks: (H,). One more logit in each softmax's denominator. It gets a gradient.
         dropout_p: The chance of dropping a probability. It follows `torch.manual_seed`.
         return_lse: Also return each softmax's differentiable log-sum-exp, (H, Tq).
-        backend: "triton", "cpu" or "torch". The default is `VARATTN_BACKEND`, or else the fastest
-            that fits.
+        backend: "triton", "cuda", "cpu" or "torch". The default is `VARATTN_BACKEND`, or else the
+            fastest that fits.
 
     Returns:
         The output (Tq, H, Dv), or `(out, lse)` with `return_lse`.

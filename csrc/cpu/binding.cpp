@@ -41,42 +41,21 @@ const Kernel& kernel_named(const std::string& name) {
   throw py::value_error("this machine cannot run the instruction set '" + name + "'");
 }
 
-template <class T>
-T* pointer(py::handle address) {
-  return reinterpret_cast<T*>(address.cast<std::uintptr_t>());
-}
-
-Rows rows(const py::tuple& t) { return {pointer<void>(t[0]), t[1].cast<Offset>(), t[2].cast<Offset>()}; }
-Side side(const py::tuple& t) { return {pointer<int>(t[0]), pointer<int>(t[1]), t[2].cast<int>()}; }
-
-Params read_params(const py::dict& fields, bool backward) {
-  Params p{};
-#define NUMBER(name) p.name = fields[#name].cast<decltype(p.name)>()
-#define FLOATS(name) p.name = pointer<float>(fields[#name])
-#define ROWS(name) p.name = rows(fields[#name])
-  p.dtype = Dtype(fields["dtype"].cast<int>());
-  p.queries = side(fields["queries"]), p.keys = side(fields["keys"]);
-  NUMBER(sequences), NUMBER(kv_heads), NUMBER(group), NUMBER(head_size), NUMBER(value_size);
-  NUMBER(left), NUMBER(right), NUMBER(scale), NUMBER(softcap), NUMBER(slopes_stride);
-  NUMBER(seed), NUMBER(drop_below), NUMBER(kept_scale);
-  FLOATS(slopes), FLOATS(sinks), FLOATS(row_max), FLOATS(log_sum);
-  ROWS(q), ROWS(k), ROWS(v), ROWS(out);
-  if (backward) {
-    ROWS(dout), ROWS(dq), ROWS(dk), ROWS(dv), ROWS(dk_sum), ROWS(dv_sum);
-    FLOATS(dlse), FLOATS(delta);
-  } else {
-    FLOATS(lse);
+Params read_params(const py::buffer& bytes) {
+  const py::buffer_info view = bytes.request();
+  if (view.size * view.itemsize != sizeof(Params)) {
+    throw py::value_error("varattn's C++ kernel is from another version; reinstall varattn");
   }
-  return p;
+  return *static_cast<const Params*>(view.ptr);
 }
 
 // `allocate(bytes)` returns a tensor, so that torch accounts for the scratch space.
-void run_pass(const py::dict& fields, bool backward, const std::string& instruction_set,
+void run_pass(const py::buffer& params, bool backward, const std::string& instruction_set,
               int threads, const py::function& allocate) {
-  const Params p = read_params(fields, backward);
+  const Params p = read_params(params);
   const Kernel& kernel = kernel_named(instruction_set);
   const py::object scratch = allocate(scratch_bytes(kernel, p, backward, threads));
-  float* const base = pointer<float>(scratch.attr("data_ptr")());
+  float* const base = reinterpret_cast<float*>(scratch.attr("data_ptr")().cast<std::uintptr_t>());
   const py::gil_scoped_release release;
   run(kernel, p, backward, threads, base);
 }

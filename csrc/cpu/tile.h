@@ -4,6 +4,7 @@
 // then needs no sum across lanes, and a column of vectors can stop at its own piece of the diagonal.
 #pragma once
 
+#include "../dropout.h"
 #include "matmul.h"
 #include "rows.h"
 
@@ -11,16 +12,6 @@ namespace varattn::VARATTN_ISA {
 
 VARATTN_INLINE int whole_panels(int rows) { return (rows + kPanel - 1) / kPanel * kPanel; }
 VARATTN_INLINE Range shifted(Range range, int by) { return {range.begin + by, range.end + by}; }
-
-// The dropout generator of varattn/dropout.py.
-constexpr uint32_t kDropoutStep = 0x9E3779B9u;
-
-template <class T>
-VARATTN_INLINE T mix(T x) {
-  x = (x ^ x >> 16) * 0x85EBCA6Bu;
-  x = (x ^ x >> 13) * 0xC2B2AE35u;
-  return x ^ x >> 16;
-}
 
 // Scratch space for what is known of each row, and for one key block.
 struct SharedScratch {
@@ -70,9 +61,7 @@ struct TaskRows : SharedScratch {
       end_key[r] = keys.end;
       position[r] = band.position(query);
       if (p.slopes) slope[r] = p.slopes[task.sequence * p.slopes_stride + head[r]];
-      if (p.drop_below) {
-        dropout_word[r] = mix(mix(uint32_t(p.seed) + token[r]) + head[r] * kDropoutStep);
-      }
+      if (p.drop_below) dropout_word[r] = dropout::row_word(*p.seed, token[r], head[r]);
       if (r + 1 < count && ++member == p.group) member = 0, ++query;
     }
   }
@@ -198,9 +187,9 @@ struct Column {
   // What dropout multiplies key j's cells by.
   VARATTN_INLINE Vec kept(int j) const {
     const Params& p = tile.all.p;
-    const uint32_t key_word = mix(uint32_t(p.seed >> 32) + (tile.first_key + j) * kDropoutStep);
-    const Bits bits = mix(load<Bits>(tile.all.dropout_word + row) ^ key_word);
-    return Ints(bits >> 1) >= int32_t(p.drop_below) ? splat(p.kept_scale) : Vec{};
+    const uint32_t key_word = dropout::key_word(*p.seed, tile.first_key + j);
+    const Bits bits = dropout::bits(load<Bits>(tile.all.dropout_word + row), key_word);
+    return Ints(bits) >= int32_t(p.drop_below) ? splat(p.kept_scale) : Vec{};
   }
 
   // Zeroes the tile's other keys: a strip that straddles two columns reads some of them.

@@ -6,7 +6,7 @@ from tests.gpusim.driver import StandInDriver
 from tests.gpusim.memory import Bounds
 from tests.gpusim.ptx import run_grid
 
-_SCRATCH_POINTERS = [0, 0]  # Triton appends two, which our kernels do not use
+_SCRATCH_POINTERS = [bytes(8)] * 2  # Triton appends two, which our kernels do not use
 
 
 class EmulatingDriver(StandInDriver):
@@ -14,17 +14,26 @@ class EmulatingDriver(StandInDriver):
         parameters = [*_parameters(tuple(signature.values()), arguments), *_SCRATCH_POINTERS]
         threads, shared = launch.metadata.num_warps * 32, launch.metadata.shared
         bounds = Bounds(arguments)
-        run_grid(launch.assembly, launch.grid, threads, shared, parameters, bounds, launch.counts)
+        run_grid(
+            launch.assembly,
+            launch.grid,
+            threads,
+            shared,
+            parameters,
+            bounds,
+            launch.counts,
+            twin_writes=True,
+        )
 
 
 def _parameters(kind, value):
-    """The bits that Triton's launcher would pass for an argument of this type."""
+    """The bytes that Triton's launcher would pass for an argument of this type."""
     if isinstance(kind, tuple):
         for pair in zip(kind, value, strict=True):
             yield from _parameters(*pair)
     elif kind.startswith("*"):
-        yield value.data_ptr()
+        yield np.uint64(value.data_ptr()).tobytes()
     elif kind == "fp32":
-        yield int(np.float32(value).view("u4"))
+        yield np.float32(value).tobytes()
     elif kind != "constexpr":
-        yield int(value)
+        yield np.array(value, f"{kind[0]}{int(kind[1:]) // 8}").tobytes()

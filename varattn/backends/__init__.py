@@ -1,9 +1,13 @@
 """The choice of backend. Each is a module with `why_not`, `forward` and `backward`."""
 
+import functools
 import warnings
 from typing import Protocol
 
-from varattn.backends import cpu, portable, triton
+import torch
+from torch import Tensor
+
+from varattn.backends import cpu, cuda, portable, triton
 from varattn.call import Call, Gradients, Outputs, Upstream
 from varattn.environment import setting
 
@@ -19,8 +23,7 @@ class Backend(Protocol):
         """Write every element of `grads`."""
 
 
-BACKENDS: dict[str, Backend] = {"triton": triton, "cpu": cpu, "torch": portable}
-FASTEST = {"cuda": "triton", "cpu": "cpu"}  # by device type; the others have only "torch"
+BACKENDS: dict[str, Backend] = {"triton": triton, "cuda": cuda, "cpu": cpu, "torch": portable}
 
 _warned: set[str] = set()
 
@@ -32,25 +35,41 @@ def choose(call: Call) -> Backend:
     if name := setting("VARATTN_BACKEND"):
         return _named("VARATTN_BACKEND", name, call)
 
-    name = FASTEST.get("cuda" if call.q.is_cuda else "cpu" if call.q.is_cpu else "", "torch")
-    reason = BACKENDS[name].why_not(call)
-    if reason is None:
-        return BACKENDS[name]
-    if reason not in _warned:
-        _warned.add(reason)
+    passed_over = ""
+    for name in kernels_for(call.q):
+        reason = BACKENDS[name].why_not(call)
+        if reason is None:
+            break
+        passed_over += f" {name!r} cannot run: {reason}."
+    else:
+        name = "torch"
+    if passed_over and passed_over not in _warned:
+        _warned.add(passed_over)
         warnings.warn(
-            f"varattn is using its slower 'torch' backend, as {name!r} cannot run: {reason}. "
-            "Choose 'torch' by name to silence this.",
+            f"varattn is using its {name!r} backend, not its fastest.{passed_over} "
+            f"Choose {name!r} by name to silence this.",
             RuntimeWarning,
             stacklevel=2,
         )
-    return portable
+    return BACKENDS[name]
+
+
+def kernels_for(x: Tensor) -> tuple[str, ...]:
+    """The hand-written backends that are meant for this tensor's device, fastest first."""
+    return _kernels_for_gpu(x.get_device()) if x.is_cuda else ("cpu",) if x.is_cpu else ()
+
+
+@functools.cache
+def _kernels_for_gpu(index: int) -> tuple[str, ...]:
+    if torch.version.hip:
+        return ("triton",)
+    # Triton uses no tensor cores before Ampere.
+    return ("cuda",) if torch.cuda.get_device_capability(index) < (8, 0) else ("triton", "cuda")
 
 
 def _named(source: str, name: str, call: Call) -> Backend:
     if name not in BACKENDS:
-        detail = ", which this release does not have" if name == "cuda" else ""
-        raise ValueError(f"{source} is {name!r}{detail}; it must be 'triton', 'cpu' or 'torch'")
+        raise ValueError(f"{source} is {name!r}; it must be 'triton', 'cuda', 'cpu' or 'torch'")
     reason = BACKENDS[name].why_not(call)
     if reason is not None:
         raise ValueError(f"{source} is {name!r}, which cannot run this call: {reason}")

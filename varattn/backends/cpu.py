@@ -3,15 +3,12 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from varattn import dropout
+from varattn.backends.params import params_of
 from varattn.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
-
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # Dtype in csrc/params.h
 
 
 def why_not(call: Call) -> str | None:
@@ -58,44 +55,14 @@ def _run(
     arrays: dict[str, Tensor | None],
     backward: bool,
 ) -> None:
-    """Fill in csrc/params.h's Params. The locals keep each copy alive while the kernel runs."""
     rows = {"q": call.q, "k": call.k, "v": call.v, **rows}
     rows = {
         name: x if x.stride(2) == 1 else x.clone(memory_format=torch.contiguous_format)
         for name, x in rows.items()
     }
-    arrays = {"slopes": call.slopes, "sinks": call.sinks, **arrays}
-    arrays["row_max"], arrays["log_sum"] = stats.unbind()
-    cu_q, used_q, cu_k, used_k = (
-        None if x is None else x.to(torch.int32).contiguous()
-        for x in (call.cu_q, call.used_q, call.cu_k, call.used_k)
-    )
-    fields: dict[str, Any] = {
-        "dtype": _DTYPE_CODES[call.q.dtype],
-        "sequences": call.cu_q.shape[0] - 1,
-        "kv_heads": call.k.shape[1],
-        "group": call.group,
-        "head_size": call.q.shape[2],
-        "value_size": call.v.shape[2],
-        "queries": (_address(cu_q), _address(used_q), call.q.shape[0]),
-        "keys": (_address(cu_k), _address(used_k), call.k.shape[0]),
-        "left": call.left,
-        "right": call.right,
-        "scale": call.scale,
-        "softcap": call.softcap,
-        "slopes_stride": 0 if call.slopes is None else call.slopes.stride(0),
-        "seed": 0 if call.seed is None else int(call.seed),
-        "drop_below": dropout.threshold(call.dropout_p),
-        "kept_scale": 1 / (1 - call.dropout_p),
-        **{name: (x.data_ptr(), x.stride(0), x.stride(1)) for name, x in rows.items()},
-        **{name: _address(x) for name, x in arrays.items()},
-    }
+    params = params_of(call, stats, rows, arrays)
     # A new Python thread does not inherit OpenMP's thread count, so it is passed in.
-    _extension().run(fields, backward, instruction_set(), torch.get_num_threads(), _allocate)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    _extension().run(params, backward, instruction_set(), torch.get_num_threads(), _allocate)
 
 
 def _allocate(size: int) -> Tensor:

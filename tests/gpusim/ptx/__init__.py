@@ -1,48 +1,41 @@
-"""A PTX emulator. It runs one block at a time, all its threads in step, on NumPy arrays.
+"""A PTX emulator. It runs a batch of blocks at a time, on NumPy arrays with one element a thread.
 
-It gives results and counts, not times, and cannot see a race or a bug in ptxas. It stops on any
-instruction or modifier that it does not know, and on a branch that threads take differently.
+It gives results and counts, not times, and cannot see a bug in ptxas. It stops on any instruction
+or modifier that it does not know, on a deadlock, and on a race between warps in shared memory.
 """
 
 import functools
-import itertools
 
 import numpy as np
 
 from tests.gpusim.ptx import arithmetic, matrix, transfers  # noqa: F401  (they add instructions)
-from tests.gpusim.ptx.block import Block, EmulationError, handler_of
+from tests.gpusim.ptx.batch import Batch
+from tests.gpusim.ptx.errors import EmulationError
 from tests.gpusim.ptx.parse import parse
+from tests.gpusim.ptx.schedule import Schedule
+from tests.gpusim.ptx.shared import SharedMemory
 
-_parse = functools.lru_cache(maxsize=16)(parse)
+_BATCH_THREADS = 4096  # more would waste time on the blocks that finish early
+
+parsed = functools.lru_cache(maxsize=16)(parse)
 
 
-def run_grid(ptx, grid, threads, shared_bytes, parameters, bounds, counts):
-    """`parameters` are the bits of the kernel's arguments. `counts` is a Counter to add to."""
-    program = _parse(ptx)
-    if len(parameters) != len(program.parameters):
-        raise EmulationError(
-            f"{len(parameters)} arguments for {len(program.parameters)} parameters"
-        )
-    named = dict(zip(program.parameters, parameters, strict=True))
+def run_grid(
+    ptx, grid, threads, shared_bytes, parameters, bounds, counts, blocks=None, twin_writes=False
+):
+    """`parameters` are the bytes of the kernel's arguments. `counts` is a Counter to add to.
+
+    `shared_bytes` is the dynamic shared memory. `blocks` picks some by their numbers in the grid.
+    """
+    program = parsed(ptx)
+    sizes = [len(x) for x in parameters]
+    if sizes != list(program.parameters.values()):
+        raise EmulationError(f"arguments of {sizes} bytes for {program.parameters}")
+    blocks = np.arange(np.prod(grid)) if blocks is None else np.array(blocks)
+    step = _BATCH_THREADS // threads
     with np.errstate(all="ignore"):
-        for index in itertools.product(*map(range, grid)):
-            _run(program, Block(program, index, grid, threads, shared_bytes, named, bounds, counts))
-
-
-def _run(program, block):
-    place = 0
-    while True:
-        instruction = program.instructions[place]
-        place += 1
-        try:
-            if not block.select(instruction.guard):
-                continue
-            if instruction.name not in ("bra", "ret"):
-                handler_of(instruction)(block, instruction, *instruction.operands)
-                continue
-            block.require_all_threads()
-        except (EmulationError, IndexError) as error:
-            raise type(error)(f"{error}, in block {block.index} at `{instruction.text}`") from None
-        if instruction.name == "ret":
-            return
-        place = program.labels[instruction.operands[0]]
+        for first in range(0, len(blocks), step):
+            some = blocks[first : first + step]
+            shared = SharedMemory(len(some), program.shared_bytes + shared_bytes, twin_writes)
+            batch = Batch(program, some, grid, threads, shared, parameters, bounds, counts)
+            Schedule(program, batch).run()

@@ -19,14 +19,19 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
-    parameters: list
+    parameters: dict  # their sizes in bytes, by name
     instructions: list
     labels: dict
     register_types: dict  # by name, or by the prefix of a numbered family
+    shared_variables: dict  # their addresses
+    shared_bytes: int
+    most_threads: int
 
 
 _TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(f16|bf16|f32)(x2)?|f64|tf32")
 _STATEMENT = re.compile(r"(?:@(!?%?\w+)\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
+_PARAMETER = re.compile(r"\.param [^,)]*?\.[bsuf](\d+)[^,)]* (\w+)(?:\[(\d+)\])?\s*[,)]")
+_SHARED = re.compile(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^\s,]+")
 
 
@@ -34,7 +39,15 @@ def parse(ptx):
     """The module's one kernel."""
     text = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.M).partition(".section")[0]
     head, _, body = text.partition(".entry")[2].partition("{")
-    program = Program(re.findall(r"(\w+)\s*[,)]", head.partition(")")[0] + ")"), [], {}, {})
+    parameters = {
+        name: int(bits) // 8 * int(count or 1) for bits, name, count in _PARAMETER.findall(head)
+    }
+    variables, shared_bytes = {}, 0
+    for alignment, name, size in _SHARED.findall(text):
+        variables[name] = shared_bytes + -shared_bytes % int(alignment)
+        shared_bytes = variables[name] + int(size)
+    most_threads = int(bound[1]) if (bound := re.search(r"\.maxntid (\d+)", head)) else 1024
+    program = Program(parameters, [], {}, {}, variables, shared_bytes, most_threads)
     for statement in body.split(";"):
         # Braces before a statement open or close the scope of inline assembly.
         while start := re.match(r"[\s{}]*(?:([\w$]+):(?!:))?", statement)[0]:
@@ -44,7 +57,7 @@ def parse(ptx):
         if declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", statement):
             for name in re.findall(r"%?[A-Za-z_]\w*", declared[2]):
                 program.register_types[name] = declared[1]
-        elif statement and not statement.startswith(".pragma"):
+        elif statement and not statement.startswith((".pragma", ".shared")):
             program.instructions.append(_instruction(" ".join(statement.split())))
     return program
 
@@ -55,6 +68,8 @@ def _instruction(text):
         return Instruction(text, None, text.split()[0], (), (), ())  # which no handler will know
     guard, opcode, operands = parts.groups()
     name, *dotted = opcode.replace("::cta", "").split(".")
+    if dotted[:1] == ["warp"]:  # bar.warp has little in common with bar
+        name = f"{name}.{dotted.pop(0)}"
     types = tuple(part for part in dotted if _TYPE.fullmatch(part))
     modifiers = tuple(part for part in dotted if part not in types)
     operands = tuple(map(_operand, _OPERAND.findall(operands)))

@@ -1,137 +1,168 @@
 """Instructions that touch memory. Every access is checked for bounds and alignment, and counted."""
 
+import functools
+from typing import NamedTuple
+
 import numpy as np
 
-from tests.gpusim.ptx.block import DTYPES, POISON, WARP, EmulationError, handles
-
-_BANKS, _WORD = 32, 4
-
-
-def _addresses(block, address, kind):
-    return block.get(address.base, kind).astype("i8") + address.offset
+from tests.gpusim.ptx.batch import DTYPES, WARP, handles
+from tests.gpusim.ptx.errors import POISON, EmulationError
+from tests.gpusim.ptx.shared import bank_turns, cells, require_aligned
 
 
-def _require_aligned(addresses, width, what):
-    if (addresses % width).any():
-        raise EmulationError(f"misaligned {width}-byte {what}")
+def _addresses(batch, address, kind):
+    return batch.get(address.base, kind).astype("i8") + address.offset
 
 
-def _global_bytes(block, addresses, width, kind):
-    """The memory, and a (threads, width) index into it."""
-    _require_aligned(addresses, width, f"global {kind}")
-    footprint = block.bounds.check(addresses, width, kind)
-    block.counts[kind] += addresses.size * width
-    return footprint.bytes, (addresses - footprint.start)[:, None] + np.arange(width)
+def _global_cells(batch, addresses, width, kind):
+    """The memory in cells of this width, and an index into it."""
+    require_aligned(addresses, width, f"global {kind}")
+    footprint = batch.bounds.check(addresses, width, kind)
+    batch.counts[kind] += addresses.size * width
+    return cells(footprint.bytes, width), addresses - footprint.start
 
 
-def shared_index(block, addresses, width):
-    """An index into shared memory, with one more axis for each address's bytes."""
-    _require_aligned(addresses, width, "shared access")
-    if addresses.min() < 0 or addresses.max() + width > len(block.shared):
-        raise IndexError(f"out-of-bounds shared access of {width} bytes")
-    return addresses[..., None] + np.arange(width)
+def _load_global(batch, addresses, width):
+    memory, index = _global_cells(batch, addresses, width, "load")
+    return memory[index].view("u1").reshape(-1, width)
 
 
-def _count_conflicts(block, addresses, width, active=None):
-    """Shared memory serves 128 bytes a cycle, to as many lanes as ask for that much together.
-
-    Lanes that want different words from one bank take turns. Each extra turn is a conflict.
-    """
-    width = max(width, _WORD)
-    slots = _BANKS * _WORD // width
-    units = addresses // width if active is None else np.where(active, addresses // width, -1)
-    units = np.sort(units.reshape(-1, slots), axis=1)
-    distinct = np.diff(units, axis=1, prepend=-1) != 0
-    cells = (np.arange(len(units))[:, None] * slots + units % slots)[distinct]
-    turns = np.bincount(cells, minlength=units.size).reshape(-1, slots).max(axis=1)
-    block.counts["shared_accesses"] += int(np.count_nonzero(turns))
-    block.counts["bank_conflicts"] += int(turns.sum() - np.count_nonzero(turns))
-
-
-def _locate(block, space, address, width, kind):
-    """The active threads, the memory, and those threads' bytes in it."""
-    threads = slice(None) if block.active is None else block.active
-    if space == "global":
-        addresses = _addresses(block, address, "u64")[threads]
-        return threads, *_global_bytes(block, addresses, width, kind)
-    addresses = _addresses(block, address, "u32")
-    index = shared_index(block, addresses[threads], width)
-    _count_conflicts(block, addresses, width, block.active)
-    return threads, block.shared, index
+def _shared_places(batch, address, width, lanes=None):
+    """Those of the active threads, or of `lanes`, a mask. It counts their conflicts."""
+    lanes = batch.active if lanes is None else lanes
+    threads = slice(None) if lanes is None else lanes
+    addresses = _addresses(batch, address, "u32")
+    accesses, conflicts = bank_turns(addresses, width, lanes)
+    batch.counts.update(shared_accesses=accesses, bank_conflicts=conflicts)
+    batch.counts[f"{batch.instruction.name}_conflicts"] += conflicts
+    return batch.shared.places(batch.block[threads], addresses[threads], width)
 
 
 def _listed(operand):
     return operand if isinstance(operand, tuple) else (operand,)
 
 
-@handles("ld", "param|global|shared|v[248]")
-def load(block, instruction, results, address):
+@handles("ld", "param|global|nc|shared|v[248]")
+def load(batch, instruction, results, address):
     space, results, dtype = instruction.modifiers[0], _listed(results), DTYPES[instruction.types[0]]
+    width, threads = len(results) * dtype.itemsize, batch.chosen
     if space == "param":
-        bits = block.parameters[address.base] % 2**64 >> 8 * address.offset
-        value = np.full(block.threads, bits, "u8").astype(f"u{dtype.itemsize}")
-        return block.set(*results, value.view(dtype))
-    threads, memory, index = _locate(block, space, address, len(results) * dtype.itemsize, "load")
-    values = np.zeros((block.threads, len(results)), dtype)
-    values[threads] = memory[index].view(dtype)
-    block.set_all(results, values)
+        index = _addresses(batch, address, "u32")[threads]
+        data = cells(batch.parameters, width)[index].view("u1").reshape(-1, width)
+    elif space == "global":
+        data = _load_global(batch, _addresses(batch, address, "u64")[threads], width)
+    else:
+        places = _shared_places(batch, address, width)
+        data = batch.shared.read(places, width, batch.warp[threads], instruction)
+    batch.set_chosen(results, data.view(dtype))
 
 
 @handles("st", "global|shared|v[248]")
-def store(block, instruction, address, sources):
-    values = block.get_all(_listed(sources), instruction.types[0]).view("u1")
-    space = instruction.modifiers[0]
-    threads, memory, index = _locate(block, space, address, values.shape[1], "store")
-    memory[index] = values[threads]
+def store(batch, instruction, address, sources):
+    data = batch.get_chosen(_listed(sources), instruction.types[0]).view("u1")
+    width, threads = data.shape[1], batch.chosen
+    if instruction.modifiers[0] == "shared":
+        return batch.shared.write(_shared_places(batch, address, width), data, batch.warp[threads])
+    memory, index = _global_cells(batch, _addresses(batch, address, "u64")[threads], width, "store")
+    memory[index] = data.view(memory.dtype)[:, 0]
 
 
-@handles("cp", "async|c[ag]|shared|global|commit_group|wait_group")
-def copy_async(block, instruction, *operands):
-    """The data lands only at the wait, so a read that comes too soon finds poison."""
+class _Copies(NamedTuple):
+    """cp.async's that are under way, one a row."""
+
+    threads: np.ndarray
+    groups: np.ndarray
+    places: np.ndarray
+    data: np.ndarray
+
+
+@handles("cp", "async|c[ag]|shared|global|commit_group|wait_group|wait_all")
+def copy_async(batch, instruction, *operands):
+    """A copy counts as a write when it starts, of poison, and again at the wait, of its data."""
     if "commit_group" in instruction.modifiers:
-        return block.copy_groups.append([])
-    if "wait_group" in instruction.modifiers:
-        while len(block.copy_groups) - 1 > int(operands[0], 0):
-            for index, data in block.copy_groups.pop(0):
-                block.shared[index] = data
-        return
+        batch.committed[batch.chosen] += 1
+    elif "wait_group" in instruction.modifiers:
+        _land(batch, batch.committed - int(operands[0], 0))
+    elif "wait_all" in instruction.modifiers:
+        _land(batch, batch.committed + 1)
+    else:
+        _start_copies(batch, *operands)
 
-    target, source, width, *given = operands
-    width = int(width, 0)
-    threads, _, index = _locate(block, "shared", target, width, "store")
-    sizes = block.get(given[0], "u32")[threads] if given else np.full(len(index), width)
+
+def _start_copies(batch, target, source, width, size=None):
+    width, threads = int(width, 0), np.arange(batch.threads)[batch.chosen]
+    sizes = batch.get(size or str(width), "u32")[threads]
     if ((sizes != 0) & (sizes != width)).any():
         raise EmulationError("unknown instruction: a partial copy")
-    data, reading = np.zeros(index.shape, "u1"), sizes != 0  # the others fill with zeros
+    data, reading = np.zeros((len(threads), width), "u1"), sizes != 0  # the others get zeros
     if reading.any():
-        addresses = _addresses(block, source, "u64")[threads][reading]
-        memory, source_index = _global_bytes(block, addresses, width, "load")
-        data[reading] = memory[source_index]
-    block.shared[index] = POISON
-    block.copy_groups[-1].append((index, data))
+        data[reading] = _load_global(
+            batch, _addresses(batch, source, "u64")[threads[reading]], width
+        )
+    places = _shared_places(batch, target, width)
+    batch.shared.write(places, np.full_like(data, POISON), batch.warp[threads])
+    batch.copies.append(_Copies(threads, batch.committed[threads], places, data))
 
 
-@handles("ldmatrix stmatrix", "sync|aligned|m8n8|x[124]|trans|shared")
-def move_matrices(block, instruction, first, second):
-    """Lanes 8m to 8m + 7 give the addresses of matrix m's rows. Lane l then holds, in register m,
-    elements 2 (l % 4) and the next of row l // 4: of the matrix, or with `trans` its transpose."""
-    block.require_all_threads()
+def _land(batch, groups):
+    """Finish the copies in each active thread's first `groups` groups."""
+    groups = groups if batch.active is None else np.where(batch.active, groups, 0)
+    under_way, batch.copies = batch.copies, []
+    for copies in under_way:
+        due = copies.groups < groups[copies.threads]
+        if due.any():
+            batch.shared.write(
+                copies.places[due], copies.data[due], batch.warp[copies.threads[due]]
+            )
+        if not due.all():
+            batch.copies.append(_Copies(*(x[~due] for x in copies)))
+
+
+@functools.cache
+def _fragment_order(matrices, transposed):
+    """Lane l holds, in register m, elements 2 (l % 4) and the next of row l // 4: of matrix m, or
+    of its transpose. This lists a warp's elements in that order, by their numbers in memory."""
+    elements = np.arange(matrices * 64).reshape(matrices, 8, 8)
+    elements = elements.swapaxes(1, 2) if transposed else elements
+    return elements.reshape(matrices, WARP, 2).swapaxes(0, 1).flatten()
+
+
+@handles("ldmatrix stmatrix", "sync|aligned|m8n8|x[124]|trans|shared", together=WARP)
+def move_matrices(batch, instruction, first, second):
+    """Lanes 8m to 8m + 7 give the addresses of matrix m's rows."""
+    batch.require_whole(WARP)
     loading = instruction.name == "ldmatrix"
     registers, address = (first, second) if loading else (second, first)
-    rows = _addresses(block, address, "u32").reshape(-1, WARP // 8, 8)[:, : len(registers)]
-    elements = shared_index(block, rows, 16)[..., ::2] // 2  # (warp, matrix, row, column)
-    _count_conflicts(block, rows, 16)
-    if "trans" in instruction.modifiers:
-        elements = elements.swapaxes(2, 3)
-    pairs = elements.reshape(-1, len(registers), WARP, 2).swapaxes(1, 2).reshape(block.threads, -1)
-    halves = block.shared[: len(block.shared) // 2 * 2].view("u2")
+    order = _fragment_order(len(registers), "trans" in instruction.modifiers)
+    lanes = batch.lane < 8 * len(registers)
+    lanes = lanes if batch.active is None else lanes & batch.active
+    places, warps = _shared_places(batch, address, 16, lanes), batch.warp[lanes]
     if loading:
-        block.set_all(registers, halves[pairs].view("u4"))
+        halves = (
+            batch.shared.read(places, 16, warps, instruction).view("u2").reshape(-1, len(order))
+        )
+        batch.set_chosen(
+            registers, halves.take(order, axis=1).view("u4").reshape(-1, len(registers))
+        )
     else:
-        halves[pairs] = block.get_all(registers, "b32").view("u2")
+        halves = batch.get_chosen(registers, "b32").view("u2").reshape(-1, len(order))
+        batch.shared.write(
+            places, halves.take(order.argsort(), 1).view("u1").reshape(-1, 16), warps
+        )
 
 
-@handles("bar barrier fence", "sync|warp|aligned|proxy|async|shared")
-def synchronise(block, instruction, *operands):
-    """The threads are in step already."""
-    block.require_all_threads()
+@handles("bar barrier", "sync|aligned", together="block")
+def barrier(batch, instruction, number):
+    if number != "0" or instruction.guard:
+        raise EmulationError("unknown instruction")
+    batch.shared.synchronise(batch.here.reshape(-1, batch.block_threads).any(axis=1))
+
+
+@handles("bar.warp", "sync", together=WARP)
+def warp_barrier(batch, instruction, members):
+    batch.require_all_lanes(members)
+
+
+@handles("fence", "proxy|async|shared")
+def fence(batch, instruction):
+    """Memory has one order here."""

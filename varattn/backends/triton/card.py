@@ -46,7 +46,7 @@ def _describe(driver: Any, device: Any) -> Card:
 def _try_out(driver: Any, device: Any) -> str | None:
     arch = _describe(driver, device).arch
     if arch.startswith("sm_") and int(arch[3:]) < 80:
-        return f"Triton uses no tensor cores on {arch}; use an sm_80 (Ampere) or newer GPU"
+        return f"Triton uses no tensor cores on {arch}; it needs sm_80 (Ampere) or newer"
     try:
         _do_nothing[(1,)](enable_fp_fusion=True)
     except Exception as error:

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 from varattn import dropout
+from varattn.backends import gpu
 from varattn.backends.triton.arguments import Pack, Rows, Scoring
 from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
 from varattn.backends.triton.card import Card, current_card, why_unusable
@@ -17,8 +18,6 @@ from varattn.backends.triton.variants import family_of, power_of_two
 from varattn.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 
 _ALWAYS_FITS = 2**22  # programs in a grid
-_MAX_PARTS = 8  # of one key tile's rows
-_ROWS_A_PART = 256  # fewer would not pay for the launch that adds the parts
 
 _ABSENT = Rows(None, 0, 0, None)
 
@@ -32,7 +31,7 @@ def forward(call: Call, outputs: Outputs) -> None:
 
 
 def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    upstream = upstream._replace(dout=_rows(upstream.dout).data)  # at most one copy for both
+    upstream = upstream._replace(dout=gpu.aligned(upstream.dout))  # at most one copy for both
 
     def both() -> None:
         launcher = Launcher(call)
@@ -51,7 +50,7 @@ class Launcher:
         self.keys, self.kv_heads, value_size = v.shape
         self.group = heads // self.kv_heads
         self.sequences = call.cu_q.numel() - 1
-        self.card = current_card()
+        self.call, self.card = call, current_card()
 
         dropping = call.seed is not None
         self.arguments = (
@@ -114,8 +113,8 @@ class Launcher:
 
     def dkv(self, upstream: Upstream, grads: Gradients) -> Tile:
         """It reads the delta that `dq` wrote."""
-        parts = self._parts()
-        dk, dv = _room_for_parts(grads.dk, parts), _room_for_parts(grads.dv, parts)
+        parts = gpu.parts(self.call, self.tiles.dkv.keys, self.card.multiprocessors)
+        dk, dv = gpu.room_for_parts(grads.dk, parts), gpu.room_for_parts(grads.dv, parts)
         shared = (
             key_gradients,
             self.tiles.dkv,
@@ -133,14 +132,6 @@ class Launcher:
             _add_parts(dv, grads.dv, parts)
         return tile
 
-    def _parts(self) -> int:
-        """How many programs share each key tile's rows, so that few keys still fill the chip."""
-        if not self.keys or not self.sequences:
-            return 1
-        key_tiles = max(self.keys // self.tiles.dkv.keys, self.sequences) * self.kv_heads
-        rows = self.queries * self.group // self.sequences
-        return max(1, min(self.card.multiprocessors // key_tiles, rows // _ROWS_A_PART, _MAX_PARTS))
-
     def _launch(self, kernel: Any, wanted: Tile, parts: int, *arguments: Any) -> Tile:
         by_keys = kernel is key_gradients
         extent = self.keys if by_keys else self.queries * self.group
@@ -151,7 +142,7 @@ class Launcher:
             whole_tiles = extent // (tile.keys if by_keys else tile.rows)
             programs = (whole_tiles + self.sequences + 2) * self.kv_heads
             if programs > _ALWAYS_FITS:
-                _check_grid(self.card, programs, tile)
+                gpu.check_grid(programs, _most_programs(self.card, tile), self.card.arch)
             try:
                 kernel.run(
                     *self.arguments,
@@ -177,14 +168,9 @@ def _on_device_of(x: Tensor, action: Callable[[], Any]) -> Any:
     return action()
 
 
-def _check_grid(card: Card, programs: int, tile: Tile) -> None:
-    # CUDA counts a grid in blocks, and HIP in threads.
-    most = 2**31 - 1 if card.arch.startswith("sm_") else (2**32 - 1) // (64 * tile.warps)
-    if programs > most:
-        raise ValueError(
-            f"the pack needs {programs} programs, (tiles + sequences) x key heads; on {card.arch} "
-            f"it must need at most {most}. Split the pack"
-        )
+def _most_programs(card: Card, tile: Tile) -> int:
+    """CUDA counts a grid in blocks, and HIP in threads."""
+    return gpu.MOST_BLOCKS if card.arch.startswith("sm_") else (2**32 - 1) // (64 * tile.warps)
 
 
 def _tf32_allowed(card: Card) -> bool:
@@ -193,26 +179,15 @@ def _tf32_allowed(card: Card) -> bool:
 
 
 def _rows(x: Tensor, group: int = 1) -> Rows:
-    """Use a tensor in place, unless that would lose 16-byte loads that a copy would get.
-
-    A tile spans `group` of its heads.
-    """
-    token_stride, head_stride, stride = x.stride()
-    misaligned = (x.data_ptr() | (token_stride | head_stride) * x.itemsize) % 16
-    if stride != 1 or (misaligned and x.shape[2] * x.itemsize % 16 == 0):
-        x = x.clone(memory_format=torch.contiguous_format)
-        token_stride, head_stride, _ = x.stride()
+    """A tile spans `group` of the tensor's heads."""
+    x = gpu.aligned(x)
+    token_stride, head_stride, _ = x.stride()
     far_apart = (token_stride + 1) * 256 + head_stride * group >= 2**31
     return Rows(x, token_stride, head_stride, 1 if far_apart else None)
 
 
 def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
-
-
-def _room_for_parts(grad: Tensor, parts: int) -> Tensor:
-    tokens, heads, size = grad.shape
-    return grad if parts == 1 else grad.new_empty(tokens, parts * heads, size, dtype=torch.float32)
 
 
 def _add_parts(parts: Tensor, total: Tensor, count: int) -> None:

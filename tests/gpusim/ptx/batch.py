@@ -1,10 +1,13 @@
-"""One thread block's state, and the table of instructions that act on it."""
+"""The state of some thread blocks, and the table of instructions that act on it."""
 
 import functools
+import itertools
 import re
 
 import numpy as np
 import torch
+
+from tests.gpusim.ptx.errors import POISON, EmulationError
 
 WARP = 32
 # How each PTX type is viewed. NumPy has no bfloat16, so 16-bit floats stay as bits.
@@ -15,22 +18,20 @@ DTYPES = {
     **dict.fromkeys(["f16x2", "bf16x2", "tf32"], np.dtype("u4")),
     **{"f32": np.dtype("f4"), "f32x2": np.dtype("u8"), "pred": np.dtype("?")},
 }
-POISON = 0xFF  # in every byte: NaN in each float type, and far out of bounds as an address
-
-
-class EmulationError(Exception):
-    pass
-
+_FLOAT16 = np.arange(2**16, dtype="u2").view("f2").astype("f4")  # NumPy converts slowly
 
 _HANDLERS = {}
 
 
-def handles(names, modifiers=""):
-    """Register `handler(block, instruction, *operands)`. `modifiers` is a pattern for each one."""
+def handles(names, modifiers="", together=None):
+    """Register `handler(batch, instruction, *operands)`. `modifiers` is a pattern for each one.
+
+    `together` is how many threads perform the instruction as one, or "block".
+    """
 
     def register(handler):
         for name in names.split():
-            _HANDLERS[name] = handler, modifiers
+            _HANDLERS[name] = handler, modifiers, together
         return handler
 
     return register
@@ -42,17 +43,17 @@ def handler_of(instruction):
 
 @functools.cache
 def _look_up(name, modifiers, types):
-    handler, allowed = _HANDLERS.get(name, (None, ""))
+    handler, allowed, together = _HANDLERS.get(name, (None, "", None))
     known = all(re.fullmatch(allowed, x) for x in modifiers) and all(x in DTYPES for x in types)
     if handler is None or not known:
         raise EmulationError("unknown instruction")
-    return handler
+    return handler, together
 
 
 def to_float(bits, kind):
     """16-bit floats, given as bits, in float32."""
     if kind == "f16":
-        return bits.view("f2").astype("f4")
+        return _FLOAT16.take(bits)
     return (bits.astype("u4") << 16).view("f4")
 
 
@@ -63,35 +64,65 @@ def from_float(values, kind):
     return torch.from_numpy(values.copy()).bfloat16().view(torch.uint16).numpy()
 
 
-class Block:
+class Batch:
     """A register is an array with one element a thread. Arrays are replaced, never changed."""
 
-    def __init__(self, program, index, grid, threads, shared_bytes, parameters, bounds, counts):
-        self.index, self.threads, self.parameters = index, threads, parameters
+    def __init__(self, program, blocks, grid, threads, shared, parameters, bounds, counts):
+        self.block_threads, self.threads = threads, threads * len(blocks)
+        self.parameters = np.frombuffer(b"".join(parameters), "u1")
         self.bounds, self.counts = bounds, counts
         self.register_types = program.register_types
-        self.shared = np.full(shared_bytes, POISON, "u1")
-        self.copy_groups = [[]]  # of cp.async; the last is not yet committed
-        self.active = None  # the threads that the current instruction's guard leaves; None is all
-        self.registers = {"%tid.x": np.arange(threads, dtype="u4")}
-        special = {"global_smem": 0, "%ntid.x": threads}
+        self.block, thread = np.divmod(np.arange(self.threads), threads)
+        self.warp, self.lane = (thread // WARP + 1).astype("u1"), thread % WARP
+        self.shared = shared
+        self.copies, self.committed = [], np.zeros(self.threads, int)  # of cp.async
+        self.ended = np.zeros(self.threads, bool)
+        self.instruction = None
+
+        special = {"%tid.x": thread, "%ntid.x": threads, "global_smem": program.shared_bytes}
+        index = np.unravel_index(blocks[self.block], grid, order="F")
         for axis, at, size in zip("xyz", index, grid, strict=True):
             special |= {f"%ctaid.{axis}": at, f"%nctaid.{axis}": size}
-        self.registers |= {name: np.full(threads, x, "u4") for name, x in special.items()}
+        starts = itertools.accumulate(program.parameters.values(), initial=0)
+        special |= program.shared_variables | dict(zip(program.parameters, starts, strict=False))
+        self.registers = {name: np.full(self.threads, x, "u4") for name, x in special.items()}
+
+    def enter(self, here):
+        """These threads, a mask, are at the current instruction."""
+        self.here, self._whole = here, {}
+        self._unguarded = self._selection(here)
+
+    def whole(self, size):
+        """Whether, of every `size` threads in a row, all or none are here."""
+        if size not in self._whole:
+            self._whole[size] = _unanimous(self.here, size)
+        return self._whole[size]
 
     def select(self, guard):
-        """Apply an instruction's guard. False if no thread is left."""
-        self.active = None
-        if guard is None:
-            return True
-        chosen = self.get(guard, "pred")
-        if not chosen.all():
-            self.active = chosen
-        return chosen.any()
+        """Apply an instruction's guard. False if no thread is left.
 
-    def require_all_threads(self):
-        if self.active is not None:
+        `active` is then a mask of the threads that act, or None for all. `chosen` indexes them.
+        """
+        if guard is None:
+            self.active, self.chosen, self._others_matter = self._unguarded
+            return True
+        acting = self.here & self.get(guard, "pred")
+        self.active, self.chosen, self._others_matter = self._selection(acting)
+        return acting.any()
+
+    def _selection(self, threads):
+        if threads.all():
+            return None, slice(None), False
+        return threads, np.flatnonzero(threads), not (threads | self.ended).all()
+
+    def require_whole(self, size):
+        if self.instruction.guard and self.active is not None and not _unanimous(self.active, size):
             raise EmulationError("threads diverge")
+
+    def require_all_lanes(self, members):
+        self.require_whole(WARP)
+        if (self.get(members, "s32")[self.chosen] != -1).any():
+            raise EmulationError("unknown instruction: it names part of a warp")
 
     def get(self, operand, kind):
         dtype = DTYPES[kind]
@@ -110,13 +141,17 @@ class Block:
         """(threads, len(operands))"""
         return np.stack([self.get(x, kind) for x in operands], axis=1)
 
+    def get_chosen(self, operands, kind):
+        """The same, for the active threads alone."""
+        return np.stack([self.get(x, kind)[self.chosen] for x in operands], axis=1)
+
     def set(self, name, value):
         if name == "_":
             return
         size = self._declared(name).itemsize
         if value.itemsize != size:  # a load or cvt may too; the sign extends
             value = value.astype(f"{value.dtype.kind}{size}")
-        if self.active is not None:
+        if self._others_matter:
             old = self.registers[name] if name in self.registers else self._unwritten(name)
             value = np.where(self.active, value, old.view(value.dtype))
         self.registers[name] = value
@@ -124,6 +159,14 @@ class Block:
     def set_all(self, names, values):
         for name, column in zip(names, np.ascontiguousarray(values.T), strict=True):
             self.set(name, column)
+
+    def set_chosen(self, names, values):
+        if self.active is None:
+            return self.set_all(names, values)
+        for name, column in zip(names, values.T, strict=True):
+            spread = np.empty(self.threads, values.dtype)
+            spread[self.chosen] = column
+            self.set(name, spread)
 
     def _declared(self, name):
         types = self.register_types
@@ -139,7 +182,12 @@ class Block:
         return np.full(self.threads * dtype.itemsize, POISON, "u1").view(dtype)
 
 
-@functools.cache
+def _unanimous(threads, size):
+    rows = threads.reshape(-1, size)
+    return bool((rows == rows[:, :1]).all())
+
+
+@functools.lru_cache(maxsize=4096)
 def _literal(text, kind, threads):
     dtype = DTYPES[kind]
     bits = int(text[2:], 16) if text[:2] == "0f" else int(text.rstrip("U"), 0)

@@ -1,0 +1,133 @@
+// A warp's matrices in registers, a block's tiles in shared memory, and the products between them.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace varattn {
+
+using ptx::Chunk;
+using ptx::Shared;
+
+VARATTN_INLINE float infinity() { return __uint_as_float(0x7F800000); }
+
+VARATTN_INLINE int lane() { return threadIdx.x % kWarpSize; }
+
+// The shuffle tells the compiler that a branch on this never splits a warp.
+VARATTN_INLINE int warp() { return __shfl_sync(ptx::kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+// A lane holds a part of kLaneLines lines, which it shares with the other three of its quad.
+constexpr int kLaneLines = kWarpLines / 8;
+VARATTN_INLINE int line_in_warp(int i) { return 8 * i + lane() / 4; }
+VARATTN_INLINE int cell_in_line(int j) { return j / 2 * 8 + j % 2 + lane() % 4 * 2; }
+VARATTN_INLINE bool leads_quad() { return lane() % 4 == 0; }
+
+VARATTN_INLINE float quad_sum(float x) {
+  x += __shfl_xor_sync(ptx::kAllLanes, x, 1);
+  return x + __shfl_xor_sync(ptx::kAllLanes, x, 2);
+}
+
+VARATTN_INLINE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 2));
+}
+
+// Rows of 16-bit elements in shared memory, in slabs that are 8 chunks wide. Neither a row nor a
+// column of chunks meets a bank twice: either each row has one chunk of padding, or else chunk c
+// of row r lies in place c ^ r % 8, which takes no room but more registers.
+template <int Height, int Width, bool Padded>
+struct SharedTile {
+  static constexpr int kHeight = Height, kWidth = Width, kSlabs = (Width + 63) / 64;
+  static constexpr int kRowBytes = kSlabs * 128 + Padded * 16, kBytes = Height * kRowBytes;
+  Shared base;  // a multiple of 128
+  int offset;   // a constant, which ends up inside the instructions
+
+  // Chunk `chunk + right` of row `row + down`. The first of each depends on the lane, and the
+  // second is a constant that shares no bit with it.
+  VARATTN_INLINE Shared at(unsigned row, unsigned chunk, int down, int right) const {
+    if (Padded) return base + (row * kRowBytes + chunk * 16) + (offset + down * kRowBytes + right * 16);
+    const Shared mine = base + (row * 128 + (chunk ^ row % 8) * 16);
+    return (mine ^ (down ^ right) % 8 * 16) + (offset + (right / 8 * Height + down) * 128);
+  }
+};
+
+// The rows of one step. They are padded if two steps then leave half of a T4's 64 KB free.
+constexpr bool kPadSteps =
+    SharedTile<kStep, kHeadSize, true>::kBytes + SharedTile<kStep, kValueSize, true>::kBytes < 16384;
+template <int Width>
+using StepTile = SharedTile<kStep, Width, kPadSteps>;
+
+// The warp's lines in 16 bits, as the left side of a product. Past Width it holds zeros.
+template <int Width>
+struct Operand {
+  static constexpr int kSquares = (Width + 15) / 16;
+  Chunk squares[kWarpLines / 16][kSquares];
+
+  // This lane's cells 2n and 2n + 1 of its line i.
+  VARATTN_INLINE ptx::Pair& pair(int i, int n) {
+    Chunk& square = squares[i / 2][n / 2];
+    return n % 2 ? (i % 2 ? square.w : square.z) : (i % 2 ? square.y : square.x);
+  }
+};
+
+// The warp's lines in float32.
+template <int Width>
+struct Sums {
+  static constexpr int kCells = Width / 4;  // of one line, in one lane
+  float parts[kWarpLines / 16][Width / 8][4] = {};
+
+  VARATTN_INLINE float& operator()(int i, int j) { return parts[i / 2][j / 2][i % 2 * 2 + j % 2]; }
+
+  VARATTN_INLINE Operand<Width> rounded() {
+    Operand<Width> result;
+    VARATTN_UNROLLED(i, kLaneLines) VARATTN_UNROLLED(n, Width / 8) {
+      result.pair(i, n) = ptx::pack((*this)(i, 2 * n), (*this)(i, 2 * n + 1));
+    }
+    return result;
+  }
+
+  // A line that is not live becomes 0, whatever it held.
+  VARATTN_INLINE void finish_line(int i, bool live, float factor) {
+    VARATTN_UNROLLED(j, kCells) (*this)(i, j) = live ? (*this)(i, j) * factor : 0.0f;
+  }
+};
+
+// a b', where b is the rows of one step.
+template <int Width>
+VARATTN_INLINE Sums<kStep> row_products(const Operand<Width>& a, StepTile<Width> b) {
+  Sums<kStep> sums;
+  const int row = lane() % 8 + lane() / 16 * 8, chunk = lane() / 8 % 2;
+  VARATTN_UNROLLED(k, a.kSquares) VARATTN_UNROLLED(n, kStep / 16) {
+    const Chunk square = ptx::load_matrices(b.at(row, chunk, 16 * n, 2 * k));
+    VARATTN_UNROLLED(m, kWarpLines / 16) {
+      ptx::multiply_add(sums.parts[m][2 * n], a.squares[m][k], square.x, square.y);
+      ptx::multiply_add(sums.parts[m][2 * n + 1], a.squares[m][k], square.z, square.w);
+    }
+  }
+  return sums;
+}
+
+// sums += weights b
+template <int Width>
+VARATTN_INLINE void add_weighted(Sums<Width>& sums, const Operand<kStep>& weights,
+                                 StepTile<Width> b) {
+  VARATTN_UNROLLED(k, kStep / 16) VARATTN_UNROLLED(n, (Width + 15) / 16) {
+    const Chunk square = ptx::load_transposed_matrices(b.at(lane() % 16, lane() / 16, 16 * k, 2 * n));
+    VARATTN_UNROLLED(m, kWarpLines / 16) {
+      ptx::multiply_add(sums.parts[m][2 * n], weights.squares[m][k], square.x, square.y);
+      if (2 * n + 1 == Width / 8) continue;
+      ptx::multiply_add(sums.parts[m][2 * n + 1], weights.squares[m][k], square.z, square.w);
+    }
+  }
+}
+
+// The dot product of line i of two operands, in every lane of its quad.
+template <int Width>
+VARATTN_INLINE float line_product(Operand<Width>& a, Operand<Width>& b, int i) {
+  float sum = 0;
+  VARATTN_UNROLLED(n, Width / 8) VARATTN_UNROLLED(half, 2) {
+    sum += ptx::widen(a.pair(i, n) >> 16 * half) * ptx::widen(b.pair(i, n) >> 16 * half);
+  }
+  return quad_sum(sum);
+}
+
+}  // namespace varattn

@@ -1,0 +1,87 @@
+// Brings the next step's rows into shared memory while this step's are used.
+#pragma once
+
+#include "transfers.cuh"
+
+namespace varattn {
+
+// One matrix's rows, a step at a time, into byte `At` of a stage.
+template <int Width, int Group, int At>
+class Stream {
+  using Threads = Share<StepTile<Width>, kThreads>;
+  const Matrix<Width, Group> rows;
+  ptx::Copy copies[Threads::kChunks];
+
+ public:
+  static constexpr int kEnd = At + StepTile<Width>::kBytes;
+  static VARATTN_INLINE StepTile<Width> in(Shared stage) { return {stage, At}; }
+
+  VARATTN_INLINE Stream(Matrix<Width, Group> rows) : rows(rows) {}
+
+  // The last row stands in for those past it, which the mask hides. So no load needs a test.
+  VARATTN_INLINE void start(Shared stage, Range wanted) {
+    VARATTN_UNROLLED(n, Threads::kChunks) {
+      const int row = lesser(wanted.begin + Threads::row(n), wanted.end - 1);
+      copies[n].start(Threads::place(in(stage), n), Threads::address(rows, row, n));
+    }
+  }
+
+  VARATTN_INLINE void finish(Shared stage) const {
+    VARATTN_UNROLLED(n, Threads::kChunks) copies[n].finish(Threads::place(in(stage), n));
+  }
+};
+
+// Two matrices and two stages: one is read while the other fills, with one barrier a step.
+template <int Group, int NoteBytes = 0>
+class Pipeline {
+  using A = Stream<kHeadSize, Group, 0>;
+  using B = Stream<kValueSize, Group, A::kEnd>;
+  static constexpr int kStageBytes =
+      B::kEnd + NoteBytes > kWarps * kPorchBytes ? B::kEnd + NoteBytes : kWarps * kPorchBytes;
+  static_assert(kStageBytes % 128 == 0, "a tile starts at bank 0");
+
+  A a_stream;
+  B b_stream;
+  Range ahead;         // the rows from the filling stage's first on
+  Shared both, ready;  // the sum of the stages' addresses, and the one that is read
+
+  VARATTN_INLINE Shared filling() const { return both - ready; }
+
+  VARATTN_INLINE void fetch() {
+    if (ahead.empty()) return;
+    a_stream.start(filling(), ahead);
+    b_stream.start(filling(), ahead);
+  }
+
+ public:
+  VARATTN_INLINE Pipeline(Matrix<kHeadSize, Group> a, Matrix<kValueSize, Group> b, Range rows)
+      : a_stream(a), b_stream(b), ahead(rows) {
+    __shared__ __align__(128) char stages[2 * kStageBytes];
+    ready = __cvta_generic_to_shared(stages);
+    both = 2 * ready + kStageBytes;
+    fetch();
+  }
+
+  // Makes the filling stage the one that is read. The barrier also frees the other for the next step.
+  VARATTN_INLINE void advance() {
+    a_stream.finish(filling());
+    b_stream.finish(filling());
+    ptx::wait_for_copies();
+    __syncthreads();
+    ready = filling(), ahead.begin += kStep;
+    fetch();
+  }
+
+  VARATTN_INLINE auto a() const { return A::in(ready); }
+  VARATTN_INLINE auto b() const { return B::in(ready); }
+
+  // NoteBytes of the caller's own that go with a step.
+  VARATTN_INLINE Shared notes() const { return ready + B::kEnd; }
+  VARATTN_INLINE Shared next_notes() const { return filling() + B::kEnd; }
+
+  // One stage is idle before the first step, and one after the last.
+  VARATTN_INLINE Shared porch_before() const { return ready + warp() * kPorchBytes; }
+  VARATTN_INLINE Shared porch_after() const { return filling() + warp() * kPorchBytes; }
+};
+
+}  // namespace varattn

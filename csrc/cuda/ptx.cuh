@@ -1,0 +1,158 @@
+// Every line of inline PTX, and all that differs between Turing and later chips.
+// NVRTC may have no headers, so 16-bit floats travel as bits.
+#pragma once
+
+#include "params.h"
+#include "variant.cuh"
+
+#if VARATTN_BFLOAT && defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "bfloat16 needs sm_80 or newer"
+#endif
+
+#if VARATTN_BFLOAT
+#define VARATTN_HALF "bf16"
+#else
+#define VARATTN_HALF "f16"
+#endif
+
+namespace varattn::ptx {
+
+using Pair = unsigned;    // two 16-bit floats, the first in the low half
+using Shared = unsigned;  // an address in shared memory
+
+// 16 bytes: eight elements of a row, or a lane's share of a 16 x 16 matrix.
+struct Chunk {
+  Pair x, y, z, w;
+};
+
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// x, by a way that the compiler cannot see through or move. What follows from it is then worked
+// out on the spot, rather than held in registers all through a loop.
+VARATTN_INLINE int pinned(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
+VARATTN_INLINE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+VARATTN_INLINE Pair pack(float first, float second) {
+  Pair pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn." VARATTN_HALF "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+#else
+  asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(pair)
+      : "f"(first), "f"(second));
+#endif
+  return pair;
+}
+
+// The element in a pair's low half.
+VARATTN_INLINE float widen(Pair pair) {
+  if (kBfloat) return __uint_as_float(pair << 16);
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<unsigned short>(pair)));
+  return x;
+}
+
+// c (16 x 8) += a (16 x 16) b (16 x 8), by the whole warp.
+VARATTN_INLINE void multiply_add(float (&c)[4], Chunk a, Pair b_top, Pair b_bottom) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." VARATTN_HALF "." VARATTN_HALF ".f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_top), "r"(b_bottom));
+#else
+  VARATTN_UNROLLED(right, 2) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(right ? a.z : a.x), "r"(right ? a.w : a.y), "r"(right ? b_bottom : b_top));
+  }
+#endif
+}
+
+// Four 8 x 8 matrices. Lanes 8i to 8i + 7 each give the address of one row of matrix i.
+VARATTN_INLINE Chunk load_matrices(Shared row) {
+  Chunk c;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w)
+               : "r"(row)
+               : "memory");
+  return c;
+}
+
+VARATTN_INLINE Chunk load_transposed_matrices(Shared row) {
+  Chunk c;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w)
+               : "r"(row)
+               : "memory");
+  return c;
+}
+
+// Zeros where it is not wanted, and then the address may be anything.
+VARATTN_INLINE Chunk load_global(const void* from, bool wanted) {
+  Chunk c = {};
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;"
+               "  @wanted ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(c.x), "+r"(c.y), "+r"(c.z), "+r"(c.w)
+               : "l"(from), "r"(int(wanted)));
+  return c;
+}
+
+VARATTN_INLINE void store_global(void* to, Chunk c, bool wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;"
+               "  @wanted st.global.v4.b32 [%4], {%0, %1, %2, %3}; }"
+               :
+               : "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w), "l"(to), "r"(int(wanted))
+               : "memory");
+}
+
+VARATTN_INLINE Chunk load_shared(Shared from) {
+  Chunk c;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w)
+               : "r"(from)
+               : "memory");
+  return c;
+}
+
+VARATTN_INLINE void store_shared(Shared to, Chunk c) {
+  asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};"
+               :
+               : "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w), "r"(to)
+               : "memory");
+}
+
+VARATTN_INLINE void store_shared(Shared to, Pair pair) {
+  asm volatile("st.shared.b32 [%0], %1;" : : "r"(to), "r"(pair) : "memory");
+}
+
+// A chunk on its way to shared memory. It is there after `finish` and then `wait_for_copies`.
+#if __CUDA_ARCH__ >= 800
+struct Copy {
+  VARATTN_INLINE void start(Shared to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to), "l"(from) : "memory");
+  }
+  VARATTN_INLINE void finish(Shared) const {}
+};
+
+VARATTN_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+#else
+struct Copy {
+  Chunk held;  // Turing has no asynchronous copy, but a load stalls nothing until it is used
+  VARATTN_INLINE void start(Shared, const void* from) {
+    asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(held.x), "=r"(held.y), "=r"(held.z), "=r"(held.w)
+                 : "l"(from));
+  }
+  VARATTN_INLINE void finish(Shared to) const { store_shared(to, held); }
+};
+
+VARATTN_INLINE void wait_for_copies() {}
+#endif
+
+}  // namespace varattn::ptx

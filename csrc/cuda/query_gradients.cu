@@ -1,0 +1,62 @@
+// The backward's first kernel: delta and dQ for one tile of rows.
+//   delta = dO.O - dLSE    dP = dO V'    dS = P (dP - delta)    dQ = dS K
+#include "pipeline.cuh"
+#include "scores.cuh"
+
+using namespace varattn;
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) query_gradients(const Params p) {
+  const Tile<Lines::rows> tile(p);
+  if (tile.idle) return;
+  // The other rows see no key. They get no gradient, whatever they hold.
+  const Range seeing = tile.band.keys ? tile.band.rows_of_keys({0, tile.band.keys}) : Range{};
+  const Arriving arriving_q(tile.query_rows<kHeadSize>(p.q), tile.first, seeing);
+  const Arriving arriving_dout(tile.query_rows<kValueSize>(p.dout), tile.first, seeing);
+  const Arriving arriving_out(tile.query_rows<kValueSize>(p.out), tile.first, seeing);
+  Pipeline pipeline(tile.key_rows<kHeadSize>(p.k), tile.key_rows<kValueSize>(p.v), tile.walk);
+
+  const Scoring scoring(p);
+  Scoring::Row rows[kLaneLines];
+  Softmax softmax[kLaneLines];
+  VARATTN_UNROLLED(i, kLaneLines) {
+    const int row = tile.line(i);
+    rows[i] = scoring.row(tile, row, slope_of(p, tile, row));
+    softmax[i] = {0, infinity(), 0};
+    if (row < tile.live) {
+      softmax[i] = {p.row_max[tile.stat_index(p, row)], p.log_sum[tile.stat_index(p, row)],
+                    p.dlse ? -p.dlse[tile.lse_index(p, row)] : 0.0f};
+    }
+  }
+  const auto q = arriving_q.through(pipeline.porch_before());
+  auto dout = arriving_dout.through(pipeline.porch_before());
+  auto out = arriving_out.through(pipeline.porch_before());
+  VARATTN_UNROLLED(i, kLaneLines) {
+    const float delta = softmax[i].delta + line_product(dout, out, i);
+    softmax[i].delta = softmax[i].log_sum == infinity() ? 0.0f : delta;
+    if (leads_quad() && tile.line(i) < tile.owned) {
+      p.delta[tile.stat_index(p, tile.line(i))] = softmax[i].delta;
+    }
+  }
+
+  Sums<kHeadSize> dq;
+  for (int first_key = tile.walk.begin; first_key < tile.walk.end; first_key += kStep) {
+    pipeline.advance();
+    if (!tile.sees(first_key)) continue;
+
+    Sums<kStep> s = row_products(q, pipeline.a()), bend;
+    VARATTN_UNROLLED(i, kLaneLines) VARATTN_UNROLLED(j, s.kCells) {
+      bend(i, j) = scoring.to_logit(s(i, j), rows[i], first_key + cell_in_line(j));
+    }
+    Sums<kStep> dp = row_products(dout, pipeline.b());
+    tile.mask(s, first_key);
+    VARATTN_UNROLLED(i, kLaneLines) VARATTN_UNROLLED(j, s.kCells) {
+      const bool kept = scoring.kept(rows[i], first_key + cell_in_line(j));
+      const float probability = scoring.probability(s(i, j), softmax[i]);
+      s(i, j) = scoring.gradient(probability * bend(i, j), dp(i, j), kept, softmax[i]);
+    }
+    add_weighted(dq, s.rounded(), pipeline.a());
+  }
+
+  VARATTN_UNROLLED(i, kLaneLines) dq.finish_line(i, seeing.holds(tile.line(i)), p.scale);
+  store_lines(tile.query_rows<kHeadSize>(p.dq), tile.first, tile.owned, dq, pipeline.porch_after());
+}

@@ -1,0 +1,54 @@
+"""The "cuda" backend. NVIDIA's bindings are imported at the first call, as they may be missing."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+from varattn.backends.cuda import placement
+from varattn.backends.cuda.variants import MAX_HEAD_SIZE
+from varattn.call import Call, Gradients, Outputs, Upstream
+
+_MAX_HEADS = 2**24  # so that a dense tensor's strides fit the kernels' 32 bits
+
+
+def why_not(call: Call) -> str | None:
+    q = call.q
+    if not placement.on_nvidia(q):
+        return f"the tensors are on {'an AMD GPU' if q.is_cuda else q.device}; use an NVIDIA GPU"
+    if reason := _why_not_installed() or _launcher().why_unusable(q):
+        return reason
+    size, arch = max(q.shape[2], call.v.shape[2]), _launcher().gpu_of(q).arch
+    if q.dtype != torch.float16 and (q.dtype != torch.bfloat16 or arch < 80):
+        return (
+            f"it has no {q.dtype} kernel for sm_{arch}; use torch.float16"
+            f"{' or torch.bfloat16' * (arch >= 80)}, for the tensors or as autocast's dtype"
+        )
+    if size > MAX_HEAD_SIZE:
+        return f"the head size is {size}; use heads of at most {MAX_HEAD_SIZE}"
+    if q.shape[1] > _MAX_HEADS:
+        return f"there are {q.shape[1]} heads; use at most {_MAX_HEADS}"
+    return None
+
+
+def forward(call: Call, outputs: Outputs) -> None:
+    _launcher().forward(call, outputs)
+
+
+def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
+    _launcher().backward(call, upstream, grads)
+
+
+@functools.cache
+def _why_not_installed() -> str | None:
+    try:
+        importlib.import_module("cuda.bindings.driver")
+    except (ImportError, OSError) as error:
+        return f"NVIDIA's cuda-bindings does not import ({error}); install varattn's 'cuda' extra"
+    return None
+
+
+@functools.cache
+def _launcher() -> ModuleType:
+    return importlib.import_module("varattn.backends.cuda.launch")

@@ -1,0 +1,69 @@
+"""What is fixed when a kernel is compiled: the macros of csrc/cuda/variant.cuh.
+
+CMake runs this file for the variants that it builds, so it imports only the standard library.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+KERNELS = ("attend", "query_gradients", "key_gradients")
+MAX_HEAD_SIZE = 128
+
+
+class Tile(NamedTuple):
+    """A warp owns some lines of the score matrix: keys in `key_gradients`, and otherwise rows."""
+
+    warps: int
+    warp_lines: int
+    step: int  # the cells of a line that one trip of the loop covers
+
+    @property
+    def lines(self) -> int:
+        return self.warps * self.warp_lines
+
+
+# By the larger head size. Turing's limits set them: 255 registers, which also hold the next step,
+# and 32 KB of shared memory, so that two blocks share a multiprocessor.
+_TILES = {
+    64: (Tile(4, 32, 32), Tile(4, 32, 32), Tile(4, 16, 32)),
+    128: (Tile(4, 16, 32), Tile(4, 16, 32), Tile(4, 16, 16)),
+}
+
+
+class Variant(NamedTuple):
+    kernel: str
+    bfloat: bool
+    head_size: int  # a multiple of 8
+    value_size: int
+    group: int
+    softcap: bool = False
+    alibi: bool = False
+    dropout: bool = False
+
+    @property
+    def tile(self) -> Tile:
+        size = 64 if max(self.head_size, self.value_size) <= 64 else MAX_HEAD_SIZE
+        return _TILES[size][KERNELS.index(self.kernel)]
+
+    @property
+    def macros(self) -> list[str]:
+        values = {**self._asdict(), **self.tile._asdict()}
+        del values["kernel"]
+        return [f"-DVARATTN_{name.upper()}={int(value)}" for name, value in values.items()]
+
+
+def _print_representatives() -> None:
+    """One line each: a name, the kernel, the oldest architecture, and the macros."""
+    shapes: dict[str, tuple[Any, ...]] = {
+        "f16_64": (False, 64, 64, 3),
+        "f16_128": (False, 128, 128, 4),
+        "f16_72_40_features": (False, 72, 40, 7, True, True, True),
+        "bf16_128": (True, 128, 128, 1),
+    }
+    for kernel, (name, fields) in itertools.product(KERNELS, shapes.items()):
+        variant = Variant(kernel, *fields)
+        print(f"{kernel}_{name}", kernel, 80 if variant.bfloat else 75, *variant.macros)
+
+
+if __name__ == "__main__":
+    _print_representatives()
