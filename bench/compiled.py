@@ -1,6 +1,6 @@
-"""What the Triton kernels compile to on each card, and the work that their tiles do. Needs no GPU.
+"""What the GPU kernels compile to on each card, and the work that their tiles do. Needs no GPU.
 
-Exits with 1 if a row of the tile table does not fit its card or misses the standard in `faults`.
+Exits with 1 if a kernel does not fit its card, or misses the standard of either `faults`.
 """
 
 import argparse
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from bench import work
+from bench import compiled_cuda, work
 from tests.gpusim.driver import CARDS, UNKNOWN_CARD, StandInDriver, active
-from tests.gpusim.machine_code import inspect_launch
+from tests.gpusim.machine_code import inspect_launch, loop_cells
 from varattn.backends.triton.launch import Launcher
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class
 from varattn.call import UNBOUNDED, Gradients, Outputs, Upstream
@@ -104,14 +104,12 @@ def _code_rows(one: Compiled) -> Iterator[list[str]]:
     kind, report = one.kind, one.report
     shared = choose(kind._replace(length="short")) == choose(kind._replace(length="long"))
     for loop in report.loops or [None]:
-        inner = loop and loop.instructions - loop.edge
         yield [
             *(kind.arch, kind.precision, str(kind.head_size), "any" if shared else kind.length),
             *("all" if one.features else "causal", one.kernel),
             "{}x{}/{}/{}".format(*one.used),
             *(str(report.registers), f"{report.shared_memory / 1024:.0f}"),
-            *(map(str, (loop.spills, inner, loop.matrix)) if loop else "---"),
-            f"{inner / loop.matrix:.1f}" if loop and loop.matrix else "-",
+            *loop_cells(loop),
             ", ".join(faults(one)),
         ]
 
@@ -131,17 +129,11 @@ def work_ratios(arch: str, size: int, group: int, lengths: list[int]) -> list[fl
     return [total / (needed * useful) for total, needed in zip(totals, (2, 2, 5, 5), strict=True)]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS, metavar="CARD")
-    parser.add_argument("--group", type=positive_int, default=4, help="query heads a key head (4)")
-    parser.add_argument("--all", action="store_true", help="every row, and with all features on")
-    parser.add_argument("--lengths", type=Path, help="a JSON object of named lists of lengths")
-    options = parser.parse_args()
-
+def print_triton(targets: list[str], options: argparse.Namespace) -> bool:
+    """True if there is a fault."""
     jobs = [
         (kind, features)
-        for arch in options.targets
+        for arch in targets
         for kind in tile_classes(arch)
         for features in (False, True)
         if options.all or (kind.precision == "half" and kind.head_size <= 128 and not features)
@@ -161,12 +153,28 @@ def main() -> int:
     if options.lengths:
         workloads = json.loads(options.lengths.read_text())
     rows = [["card", "D", "workload", "forward", "flash-attn 2", "backward", "flash-attn 2"]]
-    for arch, size, name in itertools.product(options.targets, (64, 128), workloads):
+    for arch, size, name in itertools.product(targets, (64, 128), workloads):
         ratios = work_ratios(arch, size, options.group, workloads[name])
         rows.append([arch, str(size), name, *(f"{ratio:.2f}" for ratio in ratios)])
     print(f"\nMatrix work done per useful FLOP, causal, in packs of {_PACK} sequences:\n")
     print(table(rows, left=3))
-    return int(any(map(faults, compiled)))
+    return any(map(faults, compiled))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=CARDS, default=list(CARDS), metavar="CARD")
+    parser.add_argument("--group", type=positive_int, default=4, help="query heads a key head (4)")
+    parser.add_argument("--all", action="store_true", help="every row, and with all features on")
+    parser.add_argument("--lengths", type=Path, help="a JSON object of named lists of lengths")
+    options = parser.parse_args()
+
+    failed = False
+    if targets := [arch for arch in options.targets if arch in TARGETS]:
+        failed |= print_triton(targets, options)
+    if targets := [arch for arch in options.targets if arch in compiled_cuda.TARGETS]:
+        failed |= compiled_cuda.print_table(targets, options.group)
+    return int(failed)
 
 
 if __name__ == "__main__":

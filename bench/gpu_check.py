@@ -29,13 +29,14 @@ _PYTEST = (
     "-p",
     "no:cacheprovider",
 )
-_UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and triton and every and bfloat16)"
+_WORKERS = 12
+_UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and (triton or cuda) and every and bfloat16)"
 
 
 class Step(NamedTuple):
     name: str
     command: list[str]
-    seconds: int  # the steps' limits add up to under eight minutes
+    seconds: int  # the steps' limits add up to under eight minutes, given enough cores
     variables: dict[str, str]
     proof: tuple[str, ...] = ()  # what it must print: the sanitizer exits with 0 when it cannot run
 
@@ -46,8 +47,8 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
     if rehearse:  # the same commands, on a small share of the work
         tests += ["-k", "test_gpu or test_a_window_of_four or (test_table and seqused)"]
         bench += ["--workloads", "tiny", "--seconds", "0.01"]
-    elif importlib.util.find_spec("xdist"):  # most of the time goes to compiling kernels
-        tests += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
+    elif importlib.util.find_spec("xdist"):
+        tests += ["-n", str(min(os.cpu_count() or 1, _WORKERS)), "--dist", "worksteal"]
     plan = [Step("GPU tests", tests, 180, {}, (" passed",))]
 
     sample = [*_PYTEST, "tests/test_clamping.py", "tests/test_cases.py", "-k", _UNDER_SANITIZER]
@@ -59,7 +60,10 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         proof = (" passed", "ERROR SUMMARY: 0 errors")
         plan.append(Step("compute-sanitizer", command, 70, uncached, proof))
-    return [*plan, Step("Benchmark", bench, 210, {})]
+    plan.append(Step("Benchmark", bench, 210, {}))
+    # Compiling takes most of the time, and a free T4 comes with two cores.
+    patience = -(-_WORKERS // (os.cpu_count() or 1))
+    return [step._replace(seconds=step.seconds * patience) for step in plan]
 
 
 def perform(step: Step) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Memory beyond inputs and outputs at 8k and 80k tokens, forward plus backward, on every backend.
 
-With no GPU the Triton backend runs behind the stand-in driver: its allocations are real, and its
-kernels, which allocate nothing, do not run.
+With no GPU the Triton and CUDA backends run behind stand-in drivers: their allocations are real,
+and their kernels, which allocate nothing, do not run.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from tests.gpusim.cuda_driver import CudaDriver, attached
 from tests.gpusim.driver import StandInDriver, active
 from varattn.cli.bench.measure import peak_bytes
 from varattn.cli.bench.peers import OURS, PEERS
@@ -32,6 +33,7 @@ def lengths_of(pack: str, tokens: int) -> list[int]:
 
 def extra_bytes(name: str, lengths: list[int]) -> int:
     shape = SHAPE._replace(device=torch.device("cpu")) if name == "cpu" else SHAPE
+    shape = shape._replace(dtype=torch.float16) if name == "cuda" else shape
     problem = Problem(lengths, shape)
     runner = Runner(PEERS[PEER if name == PEER else OURS](problem), problem)
     with mock.patch.dict(os.environ, VARATTN_BACKEND=name):
@@ -40,14 +42,18 @@ def extra_bytes(name: str, lengths: list[int]) -> int:
 
 
 def main() -> None:
-    print(f"{hardware(SHAPE.device)}; causal, 2 heads on 1, head size 64, float32\n", flush=True)
+    print(f"{hardware(SHAPE.device)}; causal, 2 heads on 1, head size 64, float32")
+    print("cuda runs in float16\n", flush=True)
     rows = [["pack", "backend", "MB at 8k", "MB at 80k", "growth", f"of {PEER} at 80k"]]
     on_gpu = SHAPE.device.type == "cuda"
-    with contextlib.nullcontext() if on_gpu else active(StandInDriver("sm_80")):
+    with contextlib.ExitStack() as stack:
+        if not on_gpu:
+            stack.enter_context(active(StandInDriver("sm_80")))
+            stack.enter_context(attached(CudaDriver("sm_75"), runs=False))
         for pack in ("p3 lengths", "one sequence"):
             used = {
                 name: [extra_bytes(name, lengths_of(pack, tokens)) for tokens in TOKENS]
-                for name in ("triton", "cpu", "torch", PEER)
+                for name in ("triton", "cuda", "cpu", "torch", PEER)
             }
             for name, (small, large) in used.items():
                 figures = f"{small / 1e6:.2f}", f"{large / 1e6:.2f}", f"{large / small:.1f}x"

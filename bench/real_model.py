@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from tests.targets import BACKENDS, target_named
+from tests.targets import target_named
 from varattn.cli import training
 from varattn.cli.console import positive_int, table
 from varattn.cli.data import built_in_texts, read_texts
@@ -40,7 +40,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, help="JSON Lines with prompt and completion")
-    parser.add_argument("--backend", choices=BACKENDS, default="cpu")
+    parser.add_argument("--backend", choices=("triton", "cpu", "torch"), default="cpu")
     parser.add_argument("--examples", type=positive_int, default=8)
     parser.add_argument("--max-length", type=positive_int, default=1024)
     options = parser.parse_args()

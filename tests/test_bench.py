@@ -1,8 +1,10 @@
 """`varattn bench` and `make gpu-check`. Nothing here asserts on a time."""
 
 import ast
+import collections
 import itertools
 import json
+import os
 import subprocess
 import sys
 import types
@@ -15,6 +17,7 @@ from torch.nn.attention import varlen
 
 import varattn
 from bench import gpu_check
+from tests.gpusim.cuda_driver import CudaDriver, attached
 from tests.gpusim.driver import active
 from tests.gpusim.emulator import EmulatingDriver
 from tests.gpusim.interpreter import interpreted
@@ -51,7 +54,7 @@ def test_the_table_the_json_and_the_plot(bench, tmp_path):
     yours = report["workloads"][1]
     assert yours["forward_flops"] == 4 * 16 * 4 * (465 + 15 + 45) == yours["backward_flops"] / 2.5
     for name in peers.PEERS:  # each has a row in both tables, or one line that says why not
-        timed = name == "varattn" or name.startswith("sdpa")
+        timed = name in ("varattn", "sdpa-padded", "sdpa-masked", "sdpa-each")
         assert ("total_seconds" in yours["results"][name]) == timed
         assert (out.count(f"\n{name} "), out.count(f"\n{name}: not timed: ")) == (
             2 * timed,
@@ -78,6 +81,21 @@ def test_a_wrong_peer_is_not_timed_and_a_wrong_varattn_fails(bench, monkeypatch)
     assert bench("--lengths", "30,5", "--peers", "sdpa-each", "--out", "b")[0] == 1
 
 
+def test_the_cuda_backend_as_the_first_choice_and_beside_it(bench, monkeypatch):
+    arguments = ("--lengths", "20,3", "--dtype", "float16", "--peers", "varattn-cuda", "--out")
+    monkeypatch.setattr(command, "ceilings", lambda *_: collections.defaultdict(float))
+    with attached(CudaDriver("sm_75")) as driver:
+        code, out, _ = bench(*arguments, "beside")
+        assert (code, "\nvarattn-cuda " in out, len(driver.launches) > 3) == (0, True, True)
+        with mock.patch.dict(os.environ, VARATTN_BACKEND="cuda"):
+            code, out, _ = bench(*arguments, "first")
+        assert (code, "backend is cuda" in out, "this backend already" in out) == (0, True, True)
+    with attached(CudaDriver("sm_75")) as driver:
+        driver.edit = lambda name, ptx: ptx.replace("sub.f32", "add.f32")
+        code, out, _ = bench(*arguments, "wrong")
+    assert (code, "varattn-cuda: not timed: its" in out) == (1, True)
+
+
 @pytest.mark.parametrize("which", range(4))
 def test_each_result_is_checked(which):
     problem = Problem([20, 7], SHAPE)
@@ -100,6 +118,14 @@ def test_the_gpu_peers_get_the_arguments_that_their_signatures_ask_for(monkeypat
     def in_torch(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, enable_gqa=False):
         return varattn.varlen_attention(q, k, v, cu_q, window_size=window_size)
 
+    def efficient(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout_p, mask_type, keep_lse):
+        on_meta = (x if x is None else x.to("meta") for x in (q, k, v, bias, cu_q, cu_k))
+        real_efficient(*on_meta, max_q, max_k, dropout_p, mask_type, keep_lse)  # checks the schema
+        assert q.shape == k.shape
+        return [varattn.varlen_attention(q[0], k[0], v[0], cu_q, causal=mask_type == 1)[None]]
+
+    real_efficient = torch.ops.aten._efficient_attention_forward
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient)
     modules = {"flash_attn": varattn.flash_attn_varlen_func, "flash_attn_interface": version_3}
     for name, function in {**modules, "flash_attn.cute": version_4}.items():
         module = types.SimpleNamespace(flash_attn_varlen_func=function)
@@ -108,9 +134,9 @@ def test_the_gpu_peers_get_the_arguments_that_their_signatures_ask_for(monkeypat
         varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=in_torch)
     )
     monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: True)
-    names = ["flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen"]
+    names = ["flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen", "sdpa-efficient"]
     results = race(Problem([20, 7], SHAPE), names, 0.001)
-    assert [results[name].get("why_not") for name in names] == [None] * 4
+    assert [results[name].get("why_not") for name in names] == [None] * 5
 
 
 def test_flex_attentions_forward_which_is_all_that_a_cpu_has():
@@ -221,6 +247,7 @@ def test_gpu_check_rehearses(tmp_path):
 
 def test_gpu_check_reports_a_failure_and_an_overrun(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check.shutil, "which", lambda name: name)
+    monkeypatch.setattr(gpu_check.os, "cpu_count", lambda: 16)
     assert sum(step.seconds for step in gpu_check.steps(tmp_path, rehearse=False)) < 8 * 60
     plan = [
         gpu_check.Step("fails", ["sh", "-c", "echo why; exit 3"], 60, {}),

@@ -7,17 +7,18 @@ import torch
 import triton
 import triton.language as tl
 
+from tests.gpusim.cuda_driver import CudaDriver, attached
 from tests.gpusim.driver import active
 from tests.gpusim.emulator import EmulatingDriver
 from tests.gpusim.interpreter import interpreted
-from tests.targets import needs_gpu
+from tests.targets import needs_gpu, target_named
 from varattn.backends import BACKENDS
 from varattn.call import Gradients, Outputs, Upstream
 from varattn.checks import Options, describe_call
 
 
-def run_with_bad_boundaries(seed, device="cpu"):
-    """Both passes, straight through the Triton backend, which does not check."""
+def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
+    """Both passes, straight through the backend, which does not check."""
     rng = random.Random(seed)
     dtype = rng.choice([torch.int32, torch.int64])
     extremes = [torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 10**6]
@@ -33,8 +34,8 @@ def run_with_bad_boundaries(seed, device="cpu"):
         options = options._replace(seqused_q=None, seqused_k=None)
     call = describe_call(q, k, k, wild(5), None, False, None, None, options)
     outputs, grads = Outputs.empty(call), Gradients.empty(call)
-    BACKENDS["triton"].forward(call, outputs)
-    BACKENDS["triton"].backward(call, Upstream(q, outputs.lse, outputs.out, outputs.stats), grads)
+    BACKENDS[backend].forward(call, outputs)
+    BACKENDS[backend].backward(call, Upstream(q, outputs.lse, outputs.out, outputs.stats), grads)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -53,12 +54,23 @@ def test_nor_in_compiled_code(arch):
     assert any(launch.counts["flops"] for launch in driver.launches)
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+def test_nor_in_the_cuda_kernels(arch):
+    with attached(CudaDriver(arch)) as driver:
+        for seed in range(20):
+            run_with_bad_boundaries(seed, backend="cuda")
+    assert len(driver.launches) == 60
+    assert any(launch.counts["flops"] for launch in driver.launches)
+
+
 @needs_gpu
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(4))
-def test_nor_on_a_gpu(seed):
+@pytest.mark.parametrize("name", ["triton", "cuda", "cuda-turing"])
+def test_nor_on_a_gpu(name):
     """A stray access ends the context, or compute-sanitizer reports it."""
-    run_with_bad_boundaries(seed, "cuda")
+    with target_named(name) as target:
+        for seed in range(4):
+            run_with_bad_boundaries(seed, target.device, target.backend)
     assert torch.ones(2, device="cuda").sum().item() == 2
 
 

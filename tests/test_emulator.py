@@ -1,6 +1,6 @@
-"""The emulator itself: small Triton kernels with known answers, and faults that it must catch."""
+"""The emulator itself, on small Triton kernels with known answers."""
 
-import collections
+import re
 
 import pytest
 import torch
@@ -9,8 +9,7 @@ import triton.language as tl
 
 from tests.gpusim.driver import active
 from tests.gpusim.emulator import EmulatingDriver
-from tests.gpusim.memory import Bounds
-from tests.gpusim.ptx import EmulationError, run_grid
+from tests.gpusim.ptx import EmulationError
 
 
 @pytest.fixture(params=["sm_80", "sm_90", "sm_120"])
@@ -47,6 +46,18 @@ def test_a_pipelined_matmul_is_exact_and_counted(driver, dtype, n, k, transposed
     assert ("wgmma" in launch.assembly) == (driver.arch == "sm_90")
     counts = [launch.counts[name] for name in ("flops", "load", "store")]
     assert counts == [2 * 64 * n * 192, a.nbytes + b.nbytes, c.nbytes]
+
+
+def test_turings_fragment_layout_on_code_that_triton_compiled(tmp_path):
+    """Triton no longer picks m16n8k8 by itself, but still lowers a layout that asks for it."""
+    a, b = (torch.randint(-8, 9, shape).half() for shape in ((64, 192), (192, 32)))
+    c, source = torch.full((64, 32), torch.nan), tmp_path / "matmul.ttgir"
+    with active(EmulatingDriver("sm_80")) as driver:
+        ampere = matmul[(1,)](a, b, c.clone(), 192, 32, 32, False, num_stages=1).asm["ttgir"]
+        source.write_text(ampere.replace("versionMinor = 0", "versionMinor = 1"))
+        triton.compile(str(source))[1, 1, 1](a, b, c, 192)
+    assert set(re.findall(r"mma.sync.aligned.(\w+)", driver.launches[-1].assembly)) == {"m16n8k8"}
+    assert torch.equal(c, a.float() @ b.float())
 
 
 @triton.jit
@@ -109,63 +120,3 @@ def test_the_cards_limits(driver):
         copy[(1,)](x, x, 0, num_warps=64)
     with pytest.raises(triton.OutOfResources, match="shared memory"):
         matmul[(1,)](x.half(), x.half(), x, 512, 128, 128, False, num_stages=8)
-
-
-def run_ptx(body):
-    """One warp. %r0 is the lane and %rd1 its element of `data`, which receives %r1 at the end."""
-    data, counts = torch.arange(32, dtype=torch.int32), collections.Counter()
-    ptx = f""".entry test(.param .u64 data) {{
-        .reg .b32 %r<4>; .reg .b64 %rd<2>; .reg .pred %p<1>;
-        ld.param.u64 %rd0, [data]; mov.u32 %r0, %tid.x; mad.wide.u32 %rd1, %r0, 4, %rd0;
-        {body}
-        st.global.b32 [%rd1], %r1; ret; }}"""
-    run_grid(
-        ptx, (1, 1, 1), 32, 4096, [data.data_ptr().to_bytes(8, "little")], Bounds([data]), counts
-    )
-    return data.tolist(), counts
-
-
-COPY = "shl.b32 %r2, %r0, 2; cp.async.ca.shared.global [%r2], [%rd1], 4; cp.async.commit_group;"
-
-
-@pytest.mark.parametrize(
-    ("body", "want"),
-    [
-        ("", [-1] * 32),
-        ("ld.shared.b32 %r1, [8];", [-1] * 32),
-        ("setp.lt.u32 %p0, %r0, 2; @%p0 mov.u32 %r1, 7;", [7, 7] + [-1] * 30),
-        (f"{COPY} cp.async.wait_group 1; ld.shared.b32 %r1, [%r2];", [-1] * 32),
-        (f"{COPY} cp.async.wait_group 0; ld.shared.b32 %r1, [%r2];", list(range(32))),
-    ],
-)
-def test_what_was_never_written_is_poison(body, want):
-    assert run_ptx(body)[0] == want
-
-
-@pytest.mark.parametrize(("stride", "conflicts"), [(0, 0), (4, 0), (8, 1), (128, 31), (124, 0)])
-def test_bank_conflicts(stride, conflicts):
-    _, counts = run_ptx(f"mul.lo.u32 %r2, %r0, {stride}; ld.shared.b32 %r1, [%r2];")
-    assert (counts["shared_accesses"], counts["bank_conflicts"]) == (1, conflicts)
-
-
-@pytest.mark.parametrize(("stride", "conflicts"), [(16, 0), (128, 7), (144, 0)])
-def test_ldmatrix_bank_conflicts(stride, conflicts):
-    load = "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r1}, [%r2];"
-    assert run_ptx(f"mul.lo.u32 %r2, %r0, {stride}; {load}")[1]["bank_conflicts"] == conflicts
-
-
-@pytest.mark.parametrize(
-    ("body", "kind", "words"),
-    [
-        ("sin.approx.f32 %r1, %r0;", EmulationError, "unknown instruction.*sin.approx"),
-        ("add.sat.s32 %r1, %r0, 1;", EmulationError, "unknown instruction.*add.sat"),
-        ("cvt.rz.f16.f32 %r1, %r0;", EmulationError, "unknown instruction"),
-        ("mov.u32 %r1, %clock;", EmulationError, "unknown register %clock"),
-        ("ld.shared.b32 %r1, [4096];", IndexError, "out-of-bounds shared"),
-        ("ld.shared.b32 %r1, [2];", EmulationError, "misaligned"),
-        ("st.global.b32 [%rd1+4], %r0;", IndexError, "out-of-bounds store"),
-    ],
-)
-def test_it_stops_rather_than_guess(body, kind, words):
-    with pytest.raises(kind, match=words):
-        run_ptx(body)

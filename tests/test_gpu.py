@@ -1,5 +1,7 @@
 """What only a real GPU can show. The other tests also move to it when there is one."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -7,13 +9,20 @@ import varattn
 from tests.accuracy import check
 from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw
-from tests.targets import Target, needs_gpu
+from tests.targets import Target, needs_gpu, target_named
 
 pytestmark = needs_gpu
 
 
+@pytest.fixture(params=["triton", "cuda"], autouse=True)
+def backend(request, monkeypatch):
+    monkeypatch.setenv("VARATTN_BACKEND", request.param)
+    with target_named(request.param):
+        yield request.param
+
+
 def step(q, cu, **how):
-    out = varattn.varlen_attention(q, q, q, cu, cu[1], causal=True, backend="triton", **how)
+    out = varattn.varlen_attention(q, q, q, cu, cu[1], causal=True, **how)
     return out.detach(), torch.autograd.grad(out, q, torch.ones_like(out))[0]
 
 
@@ -50,6 +59,33 @@ def test_a_graph_draws_new_dropout():
     assert not torch.equal(out, first)
 
 
+def test_the_first_use_of_a_kernel_may_be_captured():
+    q, cu = inputs()
+    step(q, cu)
+    graph = torch.cuda.CUDAGraph()
+    q = torch.randn(512, 4, 56, device="cuda", dtype=torch.float16, requires_grad=True)
+    with torch.cuda.graph(graph):  # no other test has this head size
+        results = step(q, cu)
+    graph.replay()
+    assert all(map(torch.equal, results, step(q, cu)))
+
+
+def test_a_new_thread_on_its_own_stream():
+    q, cu = inputs()
+    want = step(q, cu)
+    torch.cuda.synchronize()
+
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(q)
+            torch.cuda._sleep(10**8)  # a launch on another stream would read the zeros
+            return [x.cpu() for x in step(late.copy_(q.detach()).requires_grad_(), cu)]
+
+    with ThreadPoolExecutor(1) as pool:
+        got = pool.submit(work).result()
+    assert all(torch.equal(x, y.cpu()) for x, y in zip(got, want, strict=True))
+
+
 def test_nothing_waits_for_the_device():
     q, cu = inputs()
     how = {"dropout_p": 0.1, "sinks": torch.ones(4, device="cuda")}
@@ -74,6 +110,6 @@ def test_boundaries_are_read_only_on_request(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_the_second_gpu():
+def test_tensors_on_the_second_gpu(backend):
     with torch.cuda.device(0):
-        check(draw(Case([70, 9], dtype=torch.float16, options=CAUSAL)), Target("triton", "cuda:1"))
+        check(draw(Case([70, 9], dtype=torch.float16, options=CAUSAL)), Target(backend, "cuda:1"))

@@ -25,7 +25,8 @@ def python(code):
 def test_importing_is_light():
     code = """
 import sys, torch, varattn
-print(sorted({"triton", "transformers"} & set(sys.modules)), torch.cuda.is_initialized())
+heavy = {"triton", "transformers", "varattn.backends.cuda.driver"}
+print(sorted(heavy & set(sys.modules)), torch.cuda.is_initialized())
 """
     assert python(code) == "[] False"
 

@@ -23,6 +23,13 @@ with warnings.catch_warnings(record=True) as caught:
 print(varattn.__file__.startswith(sys.prefix), all(p.grad.any() for p in model.parameters()),
       sum("C++ kernel is missing" in str(w.message) for w in caught))
 """
+COMPILE_CUDA = """
+import os, sys
+from varattn.backends.cuda import compiler, variants
+os.environ["VARATTN_CACHE_DIR"] = os.environ["PATH"] = "empty"
+image = compiler.image_of(variants.Variant("attend", False, 8, 8, 1), "sm_75")
+print(compiler.__file__.startswith(sys.prefix), image[1:4].decode())
+"""
 
 
 def run(*command, cwd, check=True, **variables):
@@ -67,6 +74,9 @@ def test_a_wheel_built_from_the_sdist(source, environment):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     environment.install(next(source.glob("dist/*.whl")))
     assert environment.main_job() == "True True 0"
+    assert (
+        run(environment.python, "-c", COMPILE_CUDA, cwd=environment.folder).stdout == "True ELF\n"
+    )
     assert "compare" in run(environment.folder / "bin" / "varattn", "--help", cwd="/").stdout
 
 

@@ -39,8 +39,8 @@ class Launch(NamedTuple):
     def assembly(self):
         """The PTX or AMDGCN that Triton kept in its cache."""
         kind = "ptx" if self.metadata.target.backend == "cuda" else "amdgcn"
-        return Path(
-            get_cache_manager(self.metadata.hash).get_file(f"{self.name}.{kind}")
+        return next(
+            Path(get_cache_manager(self.metadata.hash).cache_dir).glob(f"*.{kind}")
         ).read_text()
 
 

@@ -54,14 +54,25 @@ _AMD = {
 
 def inspect_launch(launch):
     if launch.metadata.target.backend == "cuda":
-        usage = _cuobjdump(launch.binary, "-res-usage")
-        registers, spilled = (int(re.search(rf"{x}:(\d+)", usage)[1]) for x in ("REG", "STACK"))
-        loops = _main_loops(_sass(_cuobjdump(launch.binary, "-sass")), _NVIDIA)
-    else:
-        text, fields = launch.assembly, ("vgpr_count", "private_segment_fixed_size")
-        registers, spilled = (int(re.search(rf"\.{x}:\s+(\d+)", text)[1]) for x in fields)
-        loops = _main_loops(_amdgcn(text), _AMD)
-    return Report(registers, launch.metadata.shared, spilled, loops)
+        return inspect_cubin(launch.binary)._replace(shared_memory=launch.metadata.shared)
+    text, fields = launch.assembly, ("vgpr_count", "private_segment_fixed_size")
+    registers, spilled = (int(re.search(rf"\.{x}:\s+(\d+)", text)[1]) for x in fields)
+    return Report(registers, launch.metadata.shared, spilled, _main_loops(_amdgcn(text), _AMD))
+
+
+def inspect_cubin(binary):
+    usage = _cuobjdump(binary, "-res-usage")
+    figures = (int(re.search(rf"{x}:(\d+)", usage)[1]) for x in ("REG", "SHARED", "STACK"))
+    return Report(*figures, _main_loops(_sass(_cuobjdump(binary, "-sass")), _NVIDIA))
+
+
+def loop_cells(loop):
+    """Spills, instructions off the mask's edge, matrix instructions, and the ratio of those two."""
+    if loop is None:
+        return ["-"] * 4
+    inner = loop.instructions - loop.edge
+    ratio = f"{inner / loop.matrix:.1f}" if loop.matrix else "-"
+    return [str(loop.spills), str(inner), str(loop.matrix), ratio]
 
 
 def _cuobjdump(binary, flag):

@@ -22,7 +22,15 @@ from varattn.cli.bench.race import race
 from varattn.cli.console import UsageError, default_device, hardware, positive_float, positive_int
 
 _FORMAT = 1  # of bench.json
-_PACKAGES = ("varattn", "torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
+_PACKAGES = (
+    "varattn",
+    "torch",
+    "triton",
+    "cuda-bindings",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+)
 
 
 def add_command(commands: Any) -> None:
@@ -96,7 +104,8 @@ def run(options: argparse.Namespace) -> int:
     else:
         reporting.plot(report, folder / "bench.png")
         print(f"Wrote {folder / 'bench.png'}")
-    return int(any("why_not" in w["results"][OURS] for w in report["workloads"]))
+    results = (item for workload in report["workloads"] for item in workload["results"].items())
+    return int(any(name.startswith(OURS) and result.get("failed") for name, result in results))
 
 
 def _tune(options: argparse.Namespace, shape: Shape, packs: dict[str, list[int]]) -> int:

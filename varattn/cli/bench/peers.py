@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from varattn import backends
 from varattn.attention import varlen_attention
 from varattn.cli.bench.problem import Problem
 from varattn.packing import pad_input
@@ -33,9 +34,20 @@ class Peer(NamedTuple):
     to_pack: Callable[[Tensor], Tensor] = _as_is
 
 
-def _varattn(problem: Problem) -> Peer:
+def _varattn(problem: Problem, backend: str | None = None) -> Peer:
     cu, longest = problem.cu_seqlens, problem.longest
-    return Peer(lambda q, k, v: varlen_attention(q, k, v, cu, longest, causal=True))
+    return Peer(
+        lambda q, k, v: varlen_attention(q, k, v, cu, longest, causal=True, backend=backend)
+    )
+
+
+def _varattn_cuda(problem: Problem) -> Peer:
+    """Our CUDA kernel, on a card where another backend is the first choice."""
+    if reason := backends.cuda.why_not(problem.call()):
+        raise Unavailable(reason)
+    if backends.choose(problem.call()) is backends.cuda:
+        raise Unavailable(f"the {OURS} row has this backend already")
+    return _varattn(problem, "cuda")
 
 
 def _flash_attn(module: str, problem: Problem) -> Peer:
@@ -60,16 +72,33 @@ def _torch_varlen(problem: Problem) -> Peer:
     """PyTorch's own copy of flash-attn 2."""
     from torch.nn.attention import varlen
 
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(
-        "aten::_flash_attention_forward", problem.shape.device.type.upper()
-    ):
-        raise Unavailable(f"torch has no kernel for it on the {problem.shape.device.type}")
+    _require_kernel("aten::_flash_attention_forward", problem.shape.device)
     cu, longest = problem.cu_seqlens, problem.longest
     options: dict[str, Any] = {"window_size": (-1, 0)}
     if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
         options["enable_gqa"] = True
     attend: Any = varlen.varlen_attn
     return Peer(lambda q, k, v: attend(q, k, v, cu, cu, longest, longest, **options))
+
+
+def _sdpa_efficient(problem: Problem) -> Peer:
+    """SDPA's memory-efficient kernel at its best: on the pack, as it runs for nested tensors."""
+    _require_kernel("aten::_efficient_attention_forward", problem.shape.device)
+    cu, longest = problem.cu_seqlens, problem.longest
+    causal, keep_lse = 1, True
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (_repeated(x, q.shape[1]) for x in (k, v))
+        return torch.ops.aten._efficient_attention_forward(
+            q[None], k[None], v[None], None, cu, cu, longest, longest, 0.0, causal, keep_lse
+        )[0][0]
+
+    return Peer(attend)
+
+
+def _require_kernel(op: str, device: torch.device) -> None:
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op, device.type.upper()):
+        raise Unavailable(f"torch has no kernel for it on the {device.type}")
 
 
 def _flex(problem: Problem) -> Peer:
@@ -114,11 +143,10 @@ def _sdpa_padded(problem: Problem) -> Peer:
 def _sdpa_masked(problem: Problem) -> Peer:
     document = _documents(problem)
     seen = (document[:, None] == document).tril_()
-    group = problem.shape.heads // problem.shape.kv_heads
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.is_cuda:  # its fused kernels take a mask or grouped heads, not both
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            k, v = (_repeated(x, q.shape[1]) for x in (k, v))
         return scaled_dot_product_attention(q, k, v, seen, enable_gqa=not q.is_cuda)
 
     return Peer(attend, _as_one_row, _from_one_row)
@@ -134,7 +162,20 @@ def _sdpa_each(problem: Problem) -> Peer:
 
 
 def _causal_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    if q.is_cuda and _lacks_flash(q.device):  # grouped heads would send it to the unfused kernel
+        k, v = (_repeated(x, q.shape[1]) for x in (k, v))
+    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=k.shape[1] < q.shape[1])
+
+
+@functools.cache
+def _lacks_flash(device: torch.device) -> bool:
+    built = torch.backends.cuda.is_flash_attention_available()
+    return not built or torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    """Keys or values with one head for each query head. The heads are the second dimension."""
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
 
 def _documents(problem: Problem) -> Tensor:
@@ -155,11 +196,13 @@ def _from_one_row(x: Tensor) -> Tensor:
 OURS = "varattn"
 PEERS: dict[str, Callable[[Problem], Peer]] = {
     OURS: _varattn,
+    f"{OURS}-cuda": _varattn_cuda,
     "flash-attn-2": functools.partial(_flash_attn, "flash_attn"),
     "flash-attn-3": functools.partial(_flash_attn, "flash_attn_interface"),
     "flash-attn-4": functools.partial(_flash_attn, "flash_attn.cute"),
     "torch-varlen": _torch_varlen,
     "flex": _flex,
+    "sdpa-efficient": _sdpa_efficient,
     "sdpa-padded": _sdpa_padded,
     "sdpa-masked": _sdpa_masked,
     "sdpa-each": _sdpa_each,

@@ -30,7 +30,7 @@ class Runner:
 
 
 def race(problem: Problem, names: Sequence[str], seconds_each: float) -> dict[str, dict[str, Any]]:
-    """For each peer its figures, or under "why_not" the reason that it has none."""
+    """For each peer its figures, or "why_not" and whether it ran and "failed"."""
     device = problem.shape.device
     results: dict[str, dict[str, Any]] = {}
     jobs: dict[tuple[str, str], Callable[[], object]] = {}
@@ -41,7 +41,10 @@ def race(problem: Problem, names: Sequence[str], seconds_each: float) -> dict[st
             problem.check([peer.to_pack(x) for x in runner.both()])
             results[name] = {"peak_bytes": peak_bytes(runner.both, device)}
         except Exception as error:  # a peer may fail in any way, and the others still run
-            results[name] = {"why_not": why_failed(error)}
+            results[name] = {
+                "why_not": why_failed(error),
+                "failed": not isinstance(error, Unavailable),
+            }
             continue
         jobs[name, "forward_seconds"], jobs[name, "total_seconds"] = runner.forward, runner.both
     for (name, figure), seconds in median_seconds(jobs, device, seconds_each).items():
