@@ -1,4 +1,4 @@
-// The dropout generator of varattn/dropout.py. A cell is kept when its bits reach Params::drop_below.
+// The dropout generator of varattn/dropout.py. A cell stays if its bits reach Params::drop_below.
 #pragma once
 
 #include "params.h"
@@ -7,25 +7,30 @@ namespace varattn::dropout {
 
 constexpr unsigned kStep = 0x9E3779B9u;
 
-// Word is unsigned, or a vector of them.
+// The mix is in two parts. The first distributes over ^, so it is done once a row and once a key
+// rather than once a cell. Word is unsigned, or a vector of them.
+VARATTN_INLINE unsigned begin_mix(unsigned x) { return x ^ x >> 16; }
+
 template <class Word>
-VARATTN_INLINE Word mix(Word x) {
-  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+VARATTN_INLINE Word end_mix(Word x) {
+  x *= 0x85EBCA6Bu;
   x = (x ^ x >> 13) * 0xC2B2AE35u;
   return x ^ x >> 16;
 }
 
+VARATTN_INLINE unsigned mix(unsigned x) { return end_mix(begin_mix(x)); }
+
 VARATTN_INLINE unsigned row_word(unsigned long long seed, unsigned token, unsigned head) {
-  return mix(mix(unsigned(seed) + token) + head * kStep);
+  return begin_mix(mix(mix(unsigned(seed) + token) + head * kStep));
 }
 
 VARATTN_INLINE unsigned key_word(unsigned long long seed, unsigned key) {
-  return mix(unsigned(seed >> 32) + key * kStep);
+  return begin_mix(mix(unsigned(seed >> 32) + key * kStep));
 }
 
 template <class Word>
 VARATTN_INLINE Word bits(Word row, unsigned key) {
-  return mix(row ^ key) >> 1;
+  return end_mix(row ^ key) >> 1;
 }
 
 }  // namespace varattn::dropout

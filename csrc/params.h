@@ -5,7 +5,7 @@
 #ifdef __CUDACC__
 #define VARATTN_INLINE __device__ __forceinline__
 #else
-// Always inlined: a shared out-of-line copy could come from a file built for a wider instruction set.
+// Always inlined: an out-of-line copy could come from a file built for a wider instruction set.
 #define VARATTN_INLINE inline __attribute__((always_inline))
 #endif
 

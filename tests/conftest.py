@@ -31,7 +31,7 @@ def _seeded():
 @pytest.fixture(params=TARGETS)
 def target(request):
     """Each backend, on the GPU where there is one."""
-    with target_named(request.param) as ready:
+    with target_named(request.param, bool(request.node.get_closest_marker("long"))) as ready:
         yield ready
 
 

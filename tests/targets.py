@@ -38,15 +38,18 @@ class Target(NamedTuple):
 
 
 @contextlib.contextmanager
-def target_named(name):
+def target_named(name, long=False):
+    """With no GPU, Triton is interpreted, or for `long` work compiled and emulated."""
     backend, _, turing = name.partition("-")
     if backend == "triton" and HAS_GPU and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs a GPU from Ampere on")
     target = Target(backend, "cuda" if HAS_GPU and backend != "cpu" else "cpu", bool(turing))
     if target.interpreted:
-        from tests.gpusim.interpreter import interpreted
+        from tests.gpusim import driver, emulator, interpreter
 
-        with interpreted():
+        with (
+            driver.active(emulator.EmulatingDriver("sm_80")) if long else interpreter.interpreted()
+        ):
             yield target
     elif backend == "cuda":
         with _cuda_ready(target) as ready:

@@ -93,6 +93,16 @@ def test_a_read_only_cache_is_still_read_and_gets_no_litter(folder, monkeypatch)
     assert (builds(b"stored"), len(os.listdir(folder))) == (False, 1)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_losing_a_race_on_windows_is_no_failure(monkeypatch):
+    def while_another_process_stores_and_opens_it():
+        builds()
+        monkeypatch.setattr(cache.Path, "replace", mock.Mock(side_effect=PermissionError("in use")))
+        return IMAGE
+
+    assert cache.cached(b"recipe", while_another_process_stores_and_opens_it) == IMAGE
+
+
 def race_for_entries(start):
     start.wait()
     for number in range(30):

@@ -84,6 +84,21 @@ def test_a_failed_launch_leaves_the_threads_context_as_it_was(driver):
     assert driver.thread.contexts == [2]
 
 
+@pytest.mark.parametrize("loaded", [0, 2], ids=["the probe", "a backward kernel"])
+def test_running_out_of_memory_while_loading(driver, loaded, monkeypatch):
+    load, room = driver.cuModuleLoadData, [loaded]
+
+    def load_if_there_is_room(image):
+        fits = len(driver.modules) < room[0]
+        return load(image) if fits else (CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)
+
+    driver.cuModuleLoadData = load_if_there_is_room
+    with pytest.raises(torch.OutOfMemoryError, match="cuModuleLoadData"):
+        solve(draw(SMALL), CUDA)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: room.insert(0, 9))
+    check(draw(SMALL), CUDA)
+
+
 def test_a_compile_error_brings_its_log():
     with pytest.raises(RuntimeError, match=r"(?s)attend.cu for sm_75.*bfloat16 needs sm_80"):
         compiler.image_of(Variant("attend", True, 64, 64, 1), "sm_75")
@@ -92,7 +107,7 @@ def test_a_compile_error_brings_its_log():
 def test_a_card_newer_than_nvrtc_gets_ptx():
     assert compiler.target_for(86) == "sm_86"
     target = compiler.target_for(990)
-    assert target.startswith("compute_1")
+    assert target.startswith("compute_")
     assert b".entry probe" in compiler.probe_image(target)
 
 

@@ -38,6 +38,7 @@ def test_neighbours_change_no_bit(target, filler):
     assert not same_bits(by_token(before, slice(37)), by_token(after, slice(37)))
 
 
+@pytest.mark.long
 def test_same_bits_twice_and_reordered(target, threads):
     threads(2)
     case = Case([1000, 37, 2048], heads=(1, 1), size=16, dtype=torch.float16, options=CAUSAL)

@@ -44,15 +44,17 @@ struct SharedTile {
   // Chunk `chunk + right` of row `row + down`. The first of each depends on the lane, and the
   // second is a constant that shares no bit with it.
   VARATTN_INLINE Shared at(unsigned row, unsigned chunk, int down, int right) const {
-    if (Padded) return base + (row * kRowBytes + chunk * 16) + (offset + down * kRowBytes + right * 16);
+    if (Padded) {
+      return base + (row * kRowBytes + chunk * 16) + (offset + down * kRowBytes + right * 16);
+    }
     const Shared mine = base + (row * 128 + (chunk ^ row % 8) * 16);
     return (mine ^ (down ^ right) % 8 * 16) + (offset + (right / 8 * Height + down) * 128);
   }
 };
 
 // The rows of one step. They are padded if two steps then leave half of a T4's 64 KB free.
-constexpr bool kPadSteps =
-    SharedTile<kStep, kHeadSize, true>::kBytes + SharedTile<kStep, kValueSize, true>::kBytes < 16384;
+constexpr bool kPadSteps = SharedTile<kStep, kHeadSize, true>::kBytes +
+                           SharedTile<kStep, kValueSize, true>::kBytes < 16 * 1024;
 template <int Width>
 using StepTile = SharedTile<kStep, Width, kPadSteps>;
 
@@ -110,8 +112,9 @@ VARATTN_INLINE Sums<kStep> row_products(const Operand<Width>& a, StepTile<Width>
 template <int Width>
 VARATTN_INLINE void add_weighted(Sums<Width>& sums, const Operand<kStep>& weights,
                                  StepTile<Width> b) {
+  const int row = lane() % 16, chunk = lane() / 16;
   VARATTN_UNROLLED(k, kStep / 16) VARATTN_UNROLLED(n, (Width + 15) / 16) {
-    const Chunk square = ptx::load_transposed_matrices(b.at(lane() % 16, lane() / 16, 16 * k, 2 * n));
+    const Chunk square = ptx::load_transposed_matrices(b.at(row, chunk, 16 * k, 2 * n));
     VARATTN_UNROLLED(m, kWarpLines / 16) {
       ptx::multiply_add(sums.parts[m][2 * n], weights.squares[m][k], square.x, square.y);
       if (2 * n + 1 == Width / 8) continue;

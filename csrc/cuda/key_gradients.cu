@@ -1,7 +1,7 @@
 // The backward's second kernel: dK and dV for one tile of keys, summed over the group of heads.
 //   dV = P' dO    dK = dS' Q
 // Its lines are keys, so P' and dS' come out of the products ready to be their left sides.
-// The grid's second axis splits the rows into parts. Part i writes head i * Hkv + kv_head of the sums.
+// The grid's second axis splits the rows into parts. Part i sums into head i * Hkv + kv_head.
 #include "pipeline.cuh"
 #include "scores.cuh"
 
@@ -46,13 +46,14 @@ VARATTN_INLINE Range part_of(Range rows) {
 
 template <int Width>
 VARATTN_INLINE void store_gradient(const Params& p, const KeyTile& tile, const Rows& whole,
-                                   const Rows& parts, Sums<Width>& sums, float factor, Shared porch) {
+                                   const Rows& parts, Sums<Width>& sums, float factor,
+                                   Shared porch) {
   VARATTN_UNROLLED(i, kLaneLines) sums.finish_line(i, tile.line(i) < tile.live, factor);
   if (gridDim.y == 1) {
     store_lines(tile.key_rows<Width>(whole), tile.first, tile.owned, sums, porch);
   } else {
-    const Matrix<Width, 1, float> part(parts, tile.first_key, blockIdx.y * p.kv_heads + tile.kv_head);
-    store_lines(part, tile.first, tile.owned, sums);
+    const int head = blockIdx.y * p.kv_heads + tile.kv_head;
+    store_lines(Matrix<Width, 1, float>(parts, tile.first_key, head), tile.first, tile.owned, sums);
   }
 }
 

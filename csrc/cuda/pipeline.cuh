@@ -62,7 +62,7 @@ class Pipeline {
     fetch();
   }
 
-  // Makes the filling stage the one that is read. The barrier also frees the other for the next step.
+  // Makes the filling stage the one that is read. The barrier frees the other for the next step.
   VARATTN_INLINE void advance() {
     a_stream.finish(filling());
     b_stream.finish(filling());

@@ -48,7 +48,8 @@ class Tile {
     idle = nth < 0 || nth >= tiles;  // only bad boundaries make it negative
     const int start = idle ? 0 : (kByRows ? tiles - 1 - nth : nth) * kBlockLines;
     walk = seen_by_any({start, lesser(start + kBlockLines, live)});
-    first = start + warp() * kWarpLines;
+    // A warp keeps to one tensor core. Turning the order spreads the busy lines over all of them.
+    first = start + (warp() + blockIdx.x + blockIdx.x / kWarps) % kWarps * kWarpLines;
     const Range mine = {first, lesser(first + kWarpLines, live)};
     outer = seen_by_any(mine);
     inner = {seen_by(mine.end - 1).begin, seen_by(mine.begin).end};
@@ -57,7 +58,9 @@ class Tile {
   VARATTN_INLINE int line(int i) const { return first + line_in_warp(i); }
 
   // Whether the warp has work in the step that starts at this cell.
-  VARATTN_INLINE bool sees(int cell) const { return cell < outer.end && cell + kStep > outer.begin; }
+  VARATTN_INLINE bool sees(int cell) const {
+    return cell < outer.end && cell + kStep > outer.begin;
+  }
 
   // Sets to -inf what the mask hides of that step. Only a step on the mask's edge pays for it.
   VARATTN_INLINE void mask(Sums<kStep>& logits, int cell) const {

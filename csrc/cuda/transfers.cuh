@@ -44,7 +44,9 @@ struct Share {
     return tile.at(thread() / 8, thread() % 8, down(n), slab(n) / 8);
   }
 
-  static VARATTN_INLINE bool inside(int n) { return slab(n) + 64 <= Tile::kWidth || slab(n) + column() < Tile::kWidth; }
+  static VARATTN_INLINE bool inside(int n) {
+    return slab(n) + 64 <= Tile::kWidth || slab(n) + column() < Tile::kWidth;
+  }
 
   // Its address, if it is in row r. A chunk past the row's end gets that of the slab's first.
   template <class AnyMatrix>
@@ -74,7 +76,8 @@ class Arriving {
   VARATTN_INLINE Arriving(const Matrix<Width, Group>& matrix, int first, Range wanted) {
     VARATTN_UNROLLED(n, Lanes::kChunks) {
       const int row = first + Lanes::row(n);
-      chunks[n] = ptx::load_global(Lanes::address(matrix, row, n), Lanes::inside(n) && wanted.holds(row));
+      chunks[n] = ptx::load_global(Lanes::address(matrix, row, n),
+                                   Lanes::inside(n) && wanted.holds(row));
     }
   }
 

@@ -26,7 +26,7 @@ class Footprint:
         self.run = size  # bytes that lie together
         while self.dims and self.dims[-1][0] == self.run:
             self.run *= self.dims.pop()[1]
-        self.start = tensor.data_ptr()
+        self.tensor, self.start = tensor, tensor.data_ptr()  # a captured graph keeps it alive
         self.stop = self.start + sum(s * (n - 1) for s, n in self.dims) + self.run
 
     @functools.cached_property

@@ -27,14 +27,14 @@ def check_grid(programs: int, most: int, arch: str) -> None:
         )
 
 
-def parts(call: Call, keys_a_tile: int, multiprocessors: int) -> int:
-    """How many programs share each key tile's rows, so that few keys still fill the chip."""
+def parts(call: Call, keys_a_tile: int, wanted: int) -> int:
+    """How many programs share each key tile's rows, so that few keys still make `wanted` of them."""
     (keys, kv_heads, _), sequences = call.k.shape, call.cu_q.numel() - 1
     if not keys or not sequences:
         return 1
     key_tiles = max(keys // keys_a_tile, sequences) * kv_heads
     rows = call.q.shape[0] * call.group // sequences
-    return max(1, min(multiprocessors // key_tiles, rows // _ROWS_A_PART, _MOST_PARTS))
+    return max(1, min(wanted // key_tiles, rows // _ROWS_A_PART, _MOST_PARTS))
 
 
 def room_for_parts(grad: Tensor, count: int) -> Tensor:

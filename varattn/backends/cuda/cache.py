@@ -47,6 +47,10 @@ def _replace(path: Path, content: bytes) -> None:
     try:
         draft.write_bytes(content)
         draft.replace(path)
+    except PermissionError:
+        # Windows will not replace a file that is open: another process was first, and is reading it.
+        if not path.is_file() or path.read_bytes() != content:
+            raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+import torch
 from cuda.bindings import driver as api
 
 from varattn.backends.cuda.codes import checked
@@ -29,7 +30,11 @@ class Gpu:
         relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         before = self._in_context("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
-            module = self._in_context("cuModuleLoadData", image)
+            try:
+                module = self._in_context("cuModuleLoadData", image)
+            except torch.OutOfMemoryError:
+                torch.cuda.empty_cache()  # a backward kernel first loads when memory is fullest
+                module = self._in_context("cuModuleLoadData", image)
             return self._in_context("cuModuleGetFunction", module, name.encode())
         finally:
             self._in_context("cuThreadExchangeStreamCaptureMode", before)

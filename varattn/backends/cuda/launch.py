@@ -14,6 +14,8 @@ from varattn.backends.params import Params, params_of
 from varattn.call import Call, Gradients, Outputs, Upstream
 
 _CHUNK = 8  # elements in 16 bytes
+# For each multiprocessor. Two fit at once, and the heaviest tile has twice the mean work.
+_BLOCKS_WANTED = 4
 _MAX_STRIDE = 2**32 - 1  # elements; offsets have 64 bits
 
 _gpu_at = functools.cache(Gpu)
@@ -27,6 +29,8 @@ def why_unusable(x: Tensor) -> str | None:
     """Why this tensor's GPU cannot run our kernels, with the cure; None if it can."""
     try:
         gpu = gpu_of(x)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         return f"NVIDIA's driver does not answer ({error}); check that nvidia-smi works"
     return _try_out(gpu)
@@ -46,7 +50,7 @@ def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
     rows = {name: _readable(x) for name, x in read.items()}
     rows |= {"dq": _room_for(grads.dq), "dk": _room_for(grads.dk), "dv": _room_for(grads.dv)}
     by_keys = _variant("key_gradients", call, rows)
-    parts = shared.parts(call, by_keys.tile.lines, gpu.multiprocessors)
+    parts = shared.parts(call, by_keys.tile.lines, _BLOCKS_WANTED * gpu.multiprocessors)
     rows |= {f"{name}_sum": shared.room_for_parts(rows[name], parts) for name in ("dk", "dv")}
 
     params = params_of(call, upstream.stats, rows, {"dlse": upstream.dlse, "delta": grads.delta})
@@ -91,6 +95,8 @@ def _try_out(gpu: Gpu) -> str | None:
         return f"NVRTC does not work ({error}); install varattn's 'cuda' extra"
     try:
         gpu.load(image, "probe")
+    except torch.OutOfMemoryError:
+        raise  # which may pass, so it is not remembered
     except RuntimeError as error:
         major, minor = compiler.version()
         return (

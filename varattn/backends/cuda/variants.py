@@ -43,7 +43,9 @@ class Variant(NamedTuple):
     @property
     def tile(self) -> Tile:
         size = 64 if max(self.head_size, self.value_size) <= 64 else MAX_HEAD_SIZE
-        return _TILES[size][KERNELS.index(self.kernel)]
+        tile = _TILES[size][KERNELS.index(self.kernel)]
+        crowded = self.kernel == "query_gradients" and (self.dropout or self.softcap)
+        return tile._replace(warp_lines=16) if crowded else tile
 
     @property
     def macros(self) -> list[str]:
