@@ -28,7 +28,7 @@ def check_grid(programs: int, most: int, arch: str) -> None:
 
 
 def parts(call: Call, keys_a_tile: int, wanted: int) -> int:
-    """How many programs share each key tile's rows, so that few keys still make `wanted` of them."""
+    """How many programs share each key tile's rows, to have about `wanted` with few keys."""
     (keys, kv_heads, _), sequences = call.k.shape, call.cu_q.numel() - 1
     if not keys or not sequences:
         return 1

@@ -48,7 +48,7 @@ def _replace(path: Path, content: bytes) -> None:
         draft.write_bytes(content)
         draft.replace(path)
     except PermissionError:
-        # Windows will not replace a file that is open: another process was first, and is reading it.
+        # Windows will not replace an open file: another process was first, and is reading it.
         if not path.is_file() or path.read_bytes() != content:
             raise
     finally:
