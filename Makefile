@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 READY := $(VENV)/.ready
-NATIVE := CMakeLists.txt setup.py $(wildcard csrc/*.h csrc/cpu/*)
+NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/*)
 
 .PHONY: demo test lint cuda-build tiles-check test-oldest tiles-check-oldest gpu-check clean
 
@@ -11,7 +12,7 @@ demo: $(READY)
 	$(BIN)/varattn compare
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+	$(PYTEST) -m 'not every_tile' $(PYTEST_ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,9 +27,11 @@ cuda-build: $(READY)
 		'-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)'
 	$(BIN)/cmake --build build/cuda
 
-# Compiles every row of the tile table for its card, plain and with all features on.
+# Compiles every row of the tile table for its card, plain and with all features on, and emulates
+# the rows that `make test` leaves out.
 tiles-check: $(READY)
 	$(BIN)/python -m bench.compiled --all
+	$(PYTEST) -m every_tile
 
 OLDEST := VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.* transformers==5.17.*'
 

@@ -43,12 +43,16 @@ class CMakeBuild(build_ext):
         shutil.copy2(folder / target.name, target)
 
 
-class BuildWithCudaSources(build_py):
-    """NVRTC compiles them on the user's machine. An editable install reads the checkout's."""
-
+class BuildPython(build_py):
     def run(self) -> None:
         super().run()
-        if not self.editable_mode:
+        if self.editable_mode:
+            # `import torch` fails if it cannot import the hook, and a checkout may be moved.
+            shutil.copy(
+                ROOT / "_varattn_hook.py", self.get_finalized_command("install").install_lib
+            )
+        else:
+            # NVRTC compiles these on the user's machine. An editable install reads the checkout's.
             target = Path(self.build_lib) / "varattn" / "csrc"
             shutil.rmtree(target, ignore_errors=True)
             shutil.copytree(ROOT / "csrc", target, ignore=shutil.ignore_patterns("cpu", "*.txt"))
@@ -56,5 +60,5 @@ class BuildWithCudaSources(build_py):
 
 setup(
     ext_modules=[Extension("varattn._cpu", sources=[], optional=REQUIRE_NATIVE == "0")],
-    cmdclass={"build_ext": CMakeBuild, "build_py": BuildWithCudaSources},
+    cmdclass={"build_ext": CMakeBuild, "build_py": BuildPython},
 )

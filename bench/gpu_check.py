@@ -45,7 +45,7 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
     tests = list(_PYTEST)
     bench = [sys.executable, "-m", "varattn", "bench", "--out", str(folder)]
     if rehearse:  # the same commands, on a small share of the work
-        tests += ["-k", "test_gpu or test_a_window_of_four or (test_table and seqused)"]
+        tests += ["-k", "test_gpu or test_a_window_of_four or (test_table and alone)"]
         bench += ["--workloads", "tiny", "--seconds", "0.01"]
     elif importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, _WORKERS)), "--dist", "worksteal"]

@@ -1,9 +1,13 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.targets import TARGETS, target_named
+from varattn import ops
+
+_HF_ON_GPU = ("batches", "generation", "training")
 
 
 def pytest_configure(config):
@@ -18,7 +22,7 @@ def pytest_collection_modifyitems(items):
         if hasattr(item, "callspec") and "target" in item.callspec.params:
             on_gpu = item.callspec.params["target"] != "cpu"
         else:
-            on_gpu = item.path.name.startswith(("test_gpu.", "test_hf_"))
+            on_gpu = item.path.stem in ("test_gpu", *(f"test_hf_{x}" for x in _HF_ON_GPU))
         if on_gpu:
             item.add_marker("gpu")
 
@@ -41,3 +45,18 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["llama", "mistral", "qwen2"])
+def models(request):
+    """A tiny model with eager attention, and the same with ours."""
+    from tests.models import pair
+
+    return pair(request.param)
+
+
+@pytest.fixture
+def kernel_calls():
+    """A spy on the forward op. Its one argument is the Call."""
+    with mock.patch.object(ops, "attend", wraps=ops.attend) as spy:
+        yield spy

@@ -2,7 +2,9 @@
 
 import copy
 import random
+import string
 
+import tokenizers
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -72,3 +74,38 @@ def flattened(rows, **how):
 def one_by_one(model, rows):
     """The logits of every token, from running each example alone."""
     return torch.cat([model(tensor([row])).logits[0] for row in rows])
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-5)
+
+
+def with_labels(rows, side="right"):
+    """Padded, and scored on the same tokens as when packed: not on any example's first."""
+    batch = padded(rows, side)
+    scored = batch["attention_mask"].cumsum(1) * batch["attention_mask"] > 1
+    return {**batch, "labels": batch["input_ids"].masked_fill(~scored, -100)}
+
+
+def gradients(model, batch):
+    model.zero_grad()
+    torch.manual_seed(0)
+    model.train()(**batch).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters()}
+
+
+def save_with_tokenizer(folder):
+    """A tiny Llama whose tokens are characters."""
+    names = ["<pad>", "<end>", *string.digits, *string.ascii_lowercase, *" ?+=."]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(names)}, []))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<end>"
+    ).save_pretrained(folder)
+    tiny("llama", eos_token_id=1).save_pretrained(folder)
+    return str(folder)
+
+
+def exercises(count):
+    """Prompts and completions of uneven length."""
+    sums = [range(i % 5 + 1, i % 5 + 3 + i * 7 % 9) for i in range(count)]
+    return [{"prompt": "+".join(map(str, x)) + "=", "completion": f"{sum(x)}."} for x in sums]

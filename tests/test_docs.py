@@ -1,9 +1,19 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import functools
+import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from tests.models import exercises, save_with_tokenizer
+from varattn import backends
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,6 +25,33 @@ def test_examples(page):
     assert examples
     for example in examples:
         exec(example, {})
+
+
+@pytest.fixture
+def recipes(tmp_path, monkeypatch):
+    """A folder in which the recipes' model and data are tiny, and need no network."""
+    monkeypatch.chdir(tmp_path)
+    save_with_tokenizer(tmp_path / "HuggingFaceTB" / "SmolLM2-135M")
+    Path("train.jsonl").write_text("".join(json.dumps(x) + "\n" for x in exercises(8)))
+    return (ROOT / "docs" / "recipes.md").read_text()
+
+
+def test_recipes_in_python(recipes, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    start, *others = re.findall(r"```python\n(.*?)```", recipes, re.S)
+    assert len(others) >= 5
+    for recipe in others:
+        with mock.patch.object(backends, "choose", wraps=backends.choose) as kernel:
+            exec(start + recipe, {})
+        assert kernel.called, recipe
+
+
+def test_recipes_in_a_shell(recipes):
+    (command,) = re.findall(r"```sh\n(trl .*?)```", recipes, re.S)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path("tuned/model.safetensors").exists()
 
 
 def test_links():

@@ -40,9 +40,17 @@ def test_every_feature(arch, dtype):
         check(draw(case), TRITON)
 
 
-@pytest.mark.parametrize("arch", CARDS)
+ROWS = [(64, "short"), (64, "long"), (128, "short"), (128, "long"), (256, "short")]
+SAMPLE = {"sm_80": ROWS[:3], "sm_86": ROWS[4:], "sm_90": ROWS[2:4], "sm_120": ROWS[1:2]}
+
+
 @pytest.mark.parametrize(
-    ("size", "length"), [(64, "short"), (64, "long"), (128, "short"), (128, "long"), (256, "short")]
+    ("arch", "size", "length"),
+    [
+        pytest.param(arch, *row, marks=() if row in SAMPLE[arch] else pytest.mark.every_tile)
+        for arch in CARDS
+        for row in ROWS
+    ],
 )
 def test_each_row_of_the_table_and_its_work(arch, size, length):
     lengths, dtype = [139, 9], HALVES[length == "short"]
@@ -57,7 +65,7 @@ def test_each_row_of_the_table_and_its_work(arch, size, length):
         assert (flops[0], flops[1] + flops[2]) == (2 * size * forward, 2 * size * backward)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.every_tile), "sm_90"])
 @pytest.mark.parametrize(
     "name",
     [

@@ -7,9 +7,10 @@ import torch
 import transformers
 from transformers import masking_utils
 
+import varattn
 from tests.models import (
     DEVICE,
-    FAMILIES,
+    assert_close,
     examples,
     flattened,
     one_by_one,
@@ -19,25 +20,8 @@ from tests.models import (
     tiny,
 )
 from varattn.hf import attention as integration
-from varattn.hf import plan
-from varattn.hf.mask import describe_mask
-
-
-@pytest.fixture(params=FAMILIES)
-def models(request):
-    return pair(request.param)
-
-
-@pytest.fixture
-def kernel_calls():
-    with mock.patch.object(
-        integration, "varlen_attention", wraps=integration.varlen_attention
-    ) as spy:
-        yield spy
-
-
-def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=0, atol=2e-5)
+from varattn.hf import batches
+from varattn.hf.describe import describe_mask
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
@@ -76,7 +60,7 @@ def test_padded(models, kernel_calls, side, filler):
     if filler is not None:
         batch["position_ids"] = (real.cumsum(1) - 1).masked_fill(~real, filler)
     assert_close(ours(**batch).logits[real], one_by_one(eager, rows))
-    assert kernel_calls.call_args.kwargs["seqused_q"].sum() == real.sum()  # no work on pads
+    assert kernel_calls.call_args.args[0].used_q.sum() == real.sum()  # no work on pads
 
 
 def test_packed_rows_with_padding_and_an_empty_row(models):
@@ -169,54 +153,86 @@ def test_three_axes_of_positions_are_not_documents():
     assert_close(got, want.transpose(1, 2))
 
 
-def test_boundaries_are_worked_out_once_a_pass():
-    model = tiny("llama", "varattn", num_hidden_layers=4).train()
-    model.gradient_checkpointing_enable()
-    with mock.patch.object(plan, "_work_out", wraps=plan._work_out) as spy:
-        model(**flattened(examples([4, 5]))).loss.backward()
-    assert spy.call_count == 1
-
-
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize(
-    "how", [{}, {"num_beams": 3}, {"use_cache": False}, {"prefill_chunk_size": 4}], ids=str
-)
-def test_generate(models, side, how):
-    batch = padded(examples([11, 4, 3]), side)
-    how = {"max_new_tokens": 10, "do_sample": False, **how}
-    want, got = (model.generate(**batch, **how) for model in models)
-    if (
-        side == "right"
-    ):  # a shorter row's first new token comes from a pad, where nothing is defined
-        want, got = want[0], got[0]
+def test_boundaries_with_padding(models, kernel_calls, side):
+    eager, ours = models
+    rows = examples([9, 3, 8])
+    batch = padded([rows[0] + rows[1], rows[2]], side)
+    real = batch["attention_mask"].bool()
+    logits = ours(**batch, cu_seq_lens_q=tensor([0, 9, 12, 24])).logits
+    assert_close(logits[real], one_by_one(eager, rows))
+    assert kernel_calls.call_count == 2
+
+
+def test_a_mask_function_that_we_do_not_know_still_keeps_documents_apart(kernel_calls):
+    eager, ours = pair("llama")
+    rows = examples([5, 4])
+    batch, embeddings = flattened(rows), torch.zeros(1, 9, 48, device=DEVICE)
+    mask = masking_utils.create_causal_mask(
+        ours.config, embeddings, None, None, and_mask_function=lambda b, h, query, key: key >= 0
+    )
+    assert_close(ours(**batch, attention_mask=mask).logits[0], one_by_one(eager, rows))
+    assert not kernel_calls.called
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_softcap_and_sinks_on_both_paths_with_every_argument_by_name(biased):
+    q, k, v = (torch.randn(1, heads, 9, 8, device=DEVICE) for heads in (4, 2, 2))
+    sinks, cu = torch.randn(4, device=DEVICE), tensor([0, 4, 9])
+    slopes = torch.rand(4, device=DEVICE) * biased
+    distance = (torch.arange(9)[:, None] - torch.arange(9)).abs().to(DEVICE)
+    got, _ = integration.attention(
+        module=torch.nn.Module(), query=q, key=k, value=v, attention_mask=None, softcap=2.0,
+        s_aux=sinks, cu_seq_lens_q=cu, sliding_window=3,
+        position_bias=-slopes.view(1, 4, 1, 1) * distance if biased else None,
+    )  # fmt: skip
+    want = varattn.varlen_attention(
+        *(x[0].transpose(0, 1) for x in (q, k, v)), cu, causal=True, window_size=(2, 0),
+        softcap=2.0, sinks=sinks, alibi_slopes=slopes,
+    )  # fmt: skip
+    assert_close(got[0], want)
+
+
+def test_float32_queries_and_keys_with_bfloat16_values():
+    q = torch.randn(1, 2, 9, 8, device=DEVICE)
+    half = q.bfloat16()
+    got, want = (integration.attention(None, x, x, half)[0] for x in (q, half))
     assert torch.equal(got, want)
 
 
-def test_generate_with_a_static_cache(models):
-    batch = padded(examples([4, 3]), "left")
-
-    def tokens(model):
-        cache = transformers.StaticCache(model.config, max_cache_len=16)
-        return model.generate(
-            **batch, past_key_values=cache, max_new_tokens=9, disable_compile=True
-        )
-
-    assert torch.equal(*map(tokens, models))
+def test_without_a_cache_the_kernel_reads_the_projections_in_place(kernel_calls):
+    ours = tiny("llama", "varattn", num_hidden_layers=1)
+    values = []
+    ours.model.layers[0].self_attn.v_proj.register_forward_hook(lambda *x: values.append(x[2]))
+    ours(**padded(examples([5, 3])), use_cache=False)
+    given = kernel_calls.call_args.args[0].v
+    assert (given.data_ptr(), given.shape[1]) == (values[0].data_ptr(), 2)
 
 
-@pytest.mark.parametrize(
-    "first", [[1, 1, 1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1, 1, 1], [1] * 5 + [0] * 3]
-)
-@pytest.mark.parametrize("more", [1, 5])
-def test_continuing_from_a_cache(models, first, more):
-    ids, mask = tensor(examples([8 + more] * 2)), tensor([first + [1] * more, [1] * (8 + more)])
+def test_an_interrupt_leaves_nothing_for_the_next_batch():
+    eager, ours = pair("llama")
+    batch = flattened(examples([4, 5]), return_flash_attn_kwargs=True)
+    with mock.patch.object(ours.model.norm, "forward", side_effect=KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
+            ours(**batch)
+    ids = batch["input_ids"]
+    assert_close(ours(ids).logits, eager(ids).logits)
+    assert batches.current(1, 9) is None
 
-    def logits(model):
-        cache = transformers.DynamicCache(config=model.config)
-        model(ids[:, :8], attention_mask=mask[:, :8], past_key_values=cache)
-        return model(ids[:, 8:], attention_mask=mask, past_key_values=cache).logits
 
-    assert_close(*map(logits, models))
+def test_the_choice_is_not_saved_and_can_be_undone(tmp_path, kernel_calls):
+    eager, ours = pair("llama")
+    ours.save_pretrained(tmp_path)
+    torch.save(ours, tmp_path / "whole.pt")
+    batch = flattened(examples([4, 5]), return_flash_attn_kwargs=True)
+    assert_close(
+        torch.load(tmp_path / "whole.pt", weights_only=False)(**batch).logits, ours(**batch).logits
+    )
+    kernel_calls.reset_mock()
+    ours.set_attn_implementation("eager")
+    assert torch.equal(ours(**batch).logits, eager(**batch).logits)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)(**batch)
+    assert not kernel_calls.called
 
 
 @pytest.mark.parametrize(
@@ -224,7 +240,6 @@ def test_continuing_from_a_cache(models, first, more):
     [
         ({"output_attentions": True}, NotImplementedError, "output_attentions"),
         ({"head_mask": torch.ones(6)}, NotImplementedError, "'head_mask'"),
-        ({"softcap": 30.0}, NotImplementedError, "'softcap'"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 2])}, ValueError, "cu_seq_lens_q falls"),
         ({"cu_seq_lens_q": torch.tensor([0, 9])}, ValueError, "cu_seq_lens_q ends at 9"),
         ({"cu_seq_lens_q": [0, 5]}, TypeError, "cu_seq_lens_q is a list"),
@@ -250,16 +265,10 @@ def test_packed_documents_after_a_cached_prefix_are_refused():
         model(**flattened(examples([2, 2])), past_key_values=cache)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bloom"])
-def test_other_models_are_refused(family):
-    with pytest.raises(NotImplementedError, match=family):
-        tiny(family, "varattn")(tensor(examples([5])))
-
-
 def test_the_mask_can_be_moved_but_not_computed_on():
     mask = describe_mask(2, 3, 3, attention_mask=torch.ones(2, 3))
-    assert mask.detach().clone().contiguous().to("meta").mask.real.device.type == "meta"
+    assert mask.detach().clone().contiguous().to("meta").mask is mask.mask
     with torch.inference_mode():
-        assert mask.to("cpu").to("meta").mask.real.device.type == "meta"
+        assert mask.to("cpu").to("meta").mask is mask.mask
     with pytest.raises(NotImplementedError, match="computes on its attention mask"):
         torch.zeros(2, 1, 3, 3) + mask

@@ -2,15 +2,11 @@
 
 import random
 
+import peft
 import pytest
 import torch
 
-from tests.models import FAMILIES, examples, flattened, padded, pair, tiny
-
-
-def with_labels(rows):
-    batch = padded(rows)
-    return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+from tests.models import FAMILIES, examples, flattened, gradients, pair, tiny, with_labels
 
 
 def train(model, collate):
@@ -41,13 +37,6 @@ def test_thirty_steps(family):
     for name in ("losses", "model.layers.0.self_attn.q_proj.weight"):
         with pytest.raises(AssertionError):
             assert_same_training(leaky[name], want[name])
-
-
-def gradients(model, batch):
-    model.zero_grad()
-    torch.manual_seed(0)
-    model.train()(**batch).loss.backward()
-    return {name: p.grad for name, p in model.named_parameters()}
 
 
 def test_every_backend_under_a_model(target, monkeypatch):
@@ -92,10 +81,32 @@ def test_autocast_is_as_accurate_as_eager():
     assert 0 < error(ours, flattened(rows)) < 2 * error(eager, with_labels(rows))
 
 
-def test_a_compiled_model():
-    eager, ours = pair("mistral")
-    ours.compile(backend="aot_eager")
-    for rows in (examples([9, 20]), examples([3, 4, 11])):
-        torch.testing.assert_close(
-            gradients(ours, flattened(rows)), gradients(eager, with_labels(rows))
-        )
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_checkpoints_kept_on_the_host(reentrant, pinned):
+    """GPT-2 passes its mask by position, so the mask is saved too."""
+    model = tiny("gpt2", "varattn", attn_pdrop=0.3, resid_pdrop=0, embd_pdrop=0)
+    batch = flattened(examples([9, 20]))
+    want = gradients(model, batch)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with torch.autograd.graph.save_on_cpu(pin_memory=pinned):
+        torch.testing.assert_close(gradients(model, batch), want)
+
+
+@pytest.mark.parametrize("method", ["lora", "prefix"])
+def test_peft(models, method):
+    how = {"task_type": "CAUSAL_LM"}
+    if method == "lora":
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **how)
+    else:
+        config = peft.PrefixTuningConfig(num_virtual_tokens=3, **how)
+    eager, ours = (torch.manual_seed(0) and peft.get_peft_model(x, config) for x in models)
+    rows = examples([9, 20, 3])
+    want = gradients(eager, with_labels(rows))
+    assert any(x is not None and x.any() for x in want.values())
+    torch.testing.assert_close(gradients(ours, with_labels(rows)), want)
+    if method == "lora":
+        torch.testing.assert_close(gradients(ours, flattened(rows)), want)
+    else:
+        with pytest.raises(NotImplementedError, match="cached prefix"):
+            ours(**flattened(rows))

@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 MAIN_JOB = """
-import sys, warnings, varattn
+import sys, warnings
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, LlamaConfig
 config = LlamaConfig(vocab_size=8, hidden_size=16, intermediate_size=8, num_hidden_layers=1,
                      num_attention_heads=2)
@@ -20,7 +20,7 @@ model = AutoModelForCausalLM.from_config(config, attn_implementation="varattn")
 examples = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
 with warnings.catch_warnings(record=True) as caught:
     model(**DataCollatorWithFlattening()(examples)).loss.backward()
-print(varattn.__file__.startswith(sys.prefix), all(p.grad.any() for p in model.parameters()),
+print(sys.modules["varattn"].__file__.startswith(sys.prefix), all(p.grad.any() for p in model.parameters()),
       sum("C++ kernel is missing" in str(w.message) for w in caught))
 """
 COMPILE_CUDA = """
@@ -95,3 +95,12 @@ def test_with_no_compiler(source, environment):
     assert "CPU kernel did not build" in refused.stdout + refused.stderr
     environment.install(source, VARATTN_REQUIRE_NATIVE="0", **missing)
     assert environment.main_job() == "True True 1"
+
+
+def test_an_editable_install_whose_checkout_has_moved(source, environment):
+    environment.install(f"--editable={source}", VARATTN_REQUIRE_NATIVE="0", CXX="/no/compiler")
+    source.rename(source.with_name("moved"))
+    code = "import sys, torch, transformers.models.llama.modeling_llama as m\n"
+    code += "print(sys.modules['_varattn_hook'].__file__.startswith(sys.prefix))"
+    done = run(environment.python, "-c", code, cwd=environment.folder)
+    assert (done.stdout, "reinstalled if its folder has moved" in done.stderr) == ("True\n", True)

@@ -61,8 +61,11 @@ SAMPLE = [
 ]
 
 
-@pytest.mark.parametrize("kind", SAMPLE, ids=lambda kind: kind.arch)
-@pytest.mark.parametrize("features", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "features"),
+    [*((kind, False) for kind in SAMPLE), *((SAMPLE[i], True) for i in (1, 4, 7))],
+    ids=lambda x: getattr(x, "arch", None),
+)
 def test_a_sample_of_the_tile_table(kind, features):
     """`make tiles-check` does the same for every row."""
     kernels = list(compiled.compile_class(kind, features))

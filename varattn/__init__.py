@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+import _varattn_hook
 from varattn.attention import VarlenAttention, varlen_attention
 from varattn.compat import (
     flash_attn_func,
@@ -12,7 +13,6 @@ from varattn.compat import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from varattn.hf import hook as _hook
 from varattn.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
 
 __all__ = [
@@ -29,4 +29,4 @@ __all__ = [
     "varlen_attention",
 ]
 
-_hook.install()
+_varattn_hook.install()

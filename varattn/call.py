@@ -29,6 +29,9 @@ class Call(NamedTuple):
     slopes: Tensor | None  # (H,) or (B, H)
     sinks: Tensor | None  # (H,)
     seed: Tensor | None  # (1,) int64, present when dropout_p > 0
+    # For boundaries that torch.compile knows only an upper bound on. The ops apply them.
+    extent: Tensor | None  # (4,) on the host: the true B, both hints, and whether real_k matters
+    real_k: Tensor | None  # (Tk,): false at keys that no query sees. Only "torch" takes it.
     longest_q: int  # hints; 0 when unknown
     longest_k: int
     left: int  # 0 to UNBOUNDED

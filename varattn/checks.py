@@ -29,6 +29,8 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     return_lse: bool = False
     backend: str | None = None
+    extent: Tensor | None = None  # private, as in Call
+    real_k: Tensor | None = None
 
 
 def describe_call(
@@ -79,7 +81,8 @@ def describe_call(
     seed = torch.randint(2**62, (1,), device=device) if dropout_p > 0 else None
     return Call(
         q, k, v, cu_seqlens, cu_k, options.seqused_q, options.seqused_k, options.alibi_slopes,
-        sinks, seed, longest_q, longest_k, left, right, scale, softcap, dropout_p, options.backend,
+        sinks, seed, options.extent, options.real_k, longest_q, longest_k, left, right, scale,
+        softcap, dropout_p, options.backend,
     )  # fmt: skip
 
 

@@ -16,8 +16,9 @@ from varattn.checks import check_sizes
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
-    "Tensor? slopes, Tensor? sinks, Tensor? seed, SymInt longest_q, SymInt longest_k, "
-    "SymInt left, SymInt right, float scale, float softcap, float dropout_p, str? backend"
+    "Tensor? slopes, Tensor? sinks, Tensor? seed, Tensor? extent, Tensor? real_k, "
+    "SymInt longest_q, SymInt longest_k, SymInt left, SymInt right, float scale, float softcap, "
+    "float dropout_p, str? backend"
 )
 _UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
 _UPSTREAM_FIELDS = len(Upstream._fields)
@@ -25,6 +26,7 @@ _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), int, float, st
 
 
 def _run_forward(call: Call) -> tuple[Tensor, ...]:
+    call = call if call.extent is None else _cut_to_extent(call, call.extent)
     check_sizes(call)
     backend = backends.choose(call)
     if may_read(call.cu_q):
@@ -38,7 +40,7 @@ def _run_forward(call: Call) -> tuple[Tensor, ...]:
 def _run_backward(*fields: Any) -> tuple[Tensor, ...]:
     dout, dlse, out, stats = fields[:_UPSTREAM_FIELDS]
     given = Call(*fields[_UPSTREAM_FIELDS:])
-    call = _for_backend(given)
+    call = _for_backend(given if given.extent is None else _cut_to_extent(given, given.extent))
     dlse = None if dlse is None else dlse.contiguous()
     grads = Gradients.empty(call)
     upstream = Upstream(dout, dlse, out.contiguous(), stats.contiguous())
@@ -46,6 +48,21 @@ def _run_backward(*fields: Any) -> tuple[Tensor, ...]:
     if given.scale <= 0:
         grads.dq.mul_(-1 if given.scale else 0)
     return grads.dq, grads.dk, grads.dv, _sink_gradient(call, stats, grads.delta)
+
+
+def _cut_to_extent(call: Call, extent: Tensor) -> Call:
+    count, longest_q, longest_k, has_holes = extent.tolist()
+    used_q, used_k = (None if x is None else x[:count] for x in (call.used_q, call.used_k))
+    return call._replace(
+        cu_q=call.cu_q[: count + 1],
+        cu_k=call.cu_k[: count + 1],
+        used_q=used_q,
+        used_k=used_k,
+        longest_q=longest_q,
+        longest_k=longest_k,
+        real_k=call.real_k if has_holes else None,
+        backend="torch" if has_holes else call.backend,
+    )
 
 
 def _for_backend(call: Call) -> Call:

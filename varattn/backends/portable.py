@@ -136,6 +136,8 @@ class _Batch:
         if low.max() > keys.start or high.min() < keys.stop:
             unseen = (j < self.row_low[:, :, rows]) | (j >= self.row_high[:, :, rows])
             x.masked_fill_(unseen, -torch.inf)
+        if call.real_k is not None:
+            x.masked_fill_(~call.real_k[self.keys.rows[:, None, None, keys]], -torch.inf)
         return x, tanh
 
     def kept(self, rows: slice, keys: slice) -> Tensor | None:

@@ -1,1 +1,1 @@
-"""`attn_implementation="varattn"` for transformers. Only `hook` imports without it."""
+"""`attn_implementation="varattn"` for transformers. Importing `register` sets it up."""

@@ -1,130 +1,127 @@
-"""The attention function that transformers calls once a layer. Importing this registers it."""
+"""The attention function that transformers calls once a layer."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import masking_utils, modeling_utils
 
-from varattn.attention import varlen_attention
-from varattn.boundaries import may_read
-from varattn.hf.mask import Carrier, Mask, describe_mask, mask_from_keywords, require_known_model
-from varattn.hf.plan import Dense, Documents, Packed, plan, starts_at, within_documents
+from varattn.attention import VarlenAttention
+from varattn.checks import Options
+from varattn.hf import support
+from varattn.hf.carrier import mask_in
+from varattn.hf.closures import Pattern, mask_function_of
+from varattn.hf.dense import Scores, dense_attention
+from varattn.hf.describe import described
+from varattn.hf.documents import Documents, documents_in, starts_of, within_documents
+from varattn.hf.mask import Mask
+from varattn.hf.plan import Dense, Packed, plan
 from varattn.packing import pad_input
 
 # Keywords that may carry a tensor: those that we read, and those meant for others.
 _KNOWN_TENSORS = frozenset(
     {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
-    | {"cache_position", "seq_idx", "num_items_in_batch", "shift_labels"}
+    | {"cache_position", "seq_idx", "num_items_in_batch", "labels", "shift_labels"}
+    | {"logits_to_keep", "input_ids", "token_type_ids", "mm_token_type_ids"}
 )
 
 
-@torch.compiler.disable
 def attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None = None,
+    attention_mask: Tensor | Mask | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From (B, H, Q, D) queries and (B, Hkv, K, D) keys and values, the (B, Q, H, Dv) output."""
-    _refuse_unhandled(getattr(module, "config", None), kwargs)
-    documents = Documents(
-        kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids"), kwargs.get("max_length_q")
-    )
+    config = getattr(module, "config", None)
+    _refuse_unhandled(config, kwargs)
+    if (
+        query.dtype != value.dtype or key.dtype != value.dtype
+    ):  # a float32 norm or rotation came last
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    scores = Scores(scaling, dropout, softcap or 0.0, s_aux, position_bias)
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+
+    mask = mask_in(attention_mask)
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        mask = mask_from_keywords(query, key, causal, kwargs.get("sliding_window"))
-    elif isinstance(attention_mask, Carrier):
-        mask = attention_mask.mask.to(query.device)
-    else:
-        seen = _custom_mask(attention_mask, query, key, documents)
-        return _dense(query, key, value, seen, dropout, scaling), None
-
-    if (mask.batch, mask.queries, mask.keys) != (len(query), query.shape[2], key.shape[2]):
+        function = mask_function_of(causal, kwargs.get("sliding_window"))
+        mask = described(
+            batch, queries, keys, query.device, keys - queries, 0, function, None, config
+        )
+    elif mask is None:
+        seen = _own_mask(attention_mask, query, kwargs)
+        return dense_attention(query, key, value, seen, scores), None
+    if mask.batch != batch or mask.queries != queries or mask.keys != keys:
         raise ValueError(
             f"the attention mask is for {mask.batch} rows of {mask.queries} queries and "
-            f"{mask.keys} keys; this layer has {len(query)} of {query.shape[2]} and {key.shape[2]}"
+            f"{mask.keys} keys; this layer has {batch} of {queries} and {keys}"
         )
-    how = plan(mask, documents)
+    if mask.cells is None:
+        return dense_attention(query, key, value, None, scores), None
+
+    documents = documents_in(kwargs) if queries > 1 else Documents()
+    how = plan(mask, documents, query.device, dense=position_bias is not None or queries == 1)
     if isinstance(how, Dense):
-        return _dense(query, key, value, how.seen, dropout, scaling), None
-    return _packed(query, key, value, mask, how, dropout, scaling), None
+        return dense_attention(query, key, value, how.seen, scores), None
+    return _packed(query, key, value, mask, how, scores), None
 
 
 def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
-    require_known_model(config)
-    if kwargs.get("output_attentions", getattr(config, "output_attentions", False)):
-        raise NotImplementedError(
-            "output_attentions is True, but varattn never forms the attention weights; "
-            'use attn_implementation="eager"'
-        )
+    support.refuse_attention_weights(config, kwargs.get("output_attentions"))
     for name, value in kwargs.items():
-        unknown = isinstance(value, Tensor) and name not in _KNOWN_TENSORS
-        if unknown or (name == "softcap" and value):
+        if name not in _KNOWN_TENSORS and isinstance(value, Tensor):
             raise NotImplementedError(
                 f"varattn's transformers attention does not handle the argument {name!r}; "
                 'leave it out, or use attn_implementation="eager"'
             )
-    cu_q, cu_k = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
-    for name, value in (("cu_seq_lens_q", cu_q), ("cu_seq_lens_k", cu_k)):
-        if value is not None and not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
-    if cu_k is None or cu_k is cu_q:
-        return
-    if (
-        cu_q is None
-        or cu_k.shape != cu_q.shape
-        or (may_read(cu_k) and not cu_k.equal(cu_q.to(cu_k)))
-    ):
-        raise NotImplementedError(
-            "cu_seq_lens_k differs from cu_seq_lens_q; through transformers varattn handles only "
-            "self-attention, where they are equal"
-        )
 
 
-def _custom_mask(seen: Tensor, query: Tensor, key: Tensor, documents: Documents) -> Tensor:
-    """A 4-D mask of the caller's own. Its position ids may restart on purpose, as in a tree."""
+def _own_mask(seen: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """A 4-D mask that came ready. Its position ids may restart on purpose, as in a tree."""
     if not isinstance(seen, Tensor) or seen.ndim != 4:
-        raise ValueError(f"attention_mask has shape {tuple(seen.shape)}; here it must be 4-D")
+        raise NotImplementedError(
+            f"this model hands attention a mask of shape {tuple(seen.shape)}, where varattn takes "
+            'one of four dimensions; use attn_implementation="eager"'
+        )
     if seen.dtype != torch.bool and not seen.is_floating_point():
         raise TypeError(f"the 4-D attention_mask is {seen.dtype}; it must be bool or additive")
-    if documents.cu_seq_lens is None:
-        return seen
     batch, _, queries, _ = query.shape
-    if key.shape[2] != queries:
+    if queries == 1 or (cu_seq_lens := documents_in(kwargs).cu_seq_lens) is None:
+        return seen
+    if seen.shape[3] != queries:
         raise NotImplementedError("varattn does not combine cu_seq_lens_q, a 4-D mask and a cache")
-    starts = starts_at(documents.cu_seq_lens, batch, queries, query.device)
-    return within_documents(seen, starts, queries)
+    real = query.new_ones(batch, queries, dtype=torch.bool)
+    return within_documents(seen, starts_of(Documents(cu_seq_lens), real))
 
 
 def _packed(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Mask,
-    how: Packed,
-    dropout: float,
-    scaling: float | None,
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, how: Packed, scores: Scores
 ) -> Tensor:
-    out = varlen_attention(
-        _tokens(query, mask.queries, how.query_rows),
-        _tokens(key, how.keys, how.key_rows),
-        _tokens(value, how.keys, how.key_rows),
-        how.cu_q,
-        how.longest_q,
+    pattern = mask.pattern or Pattern()
+    options = Options(
         cu_seqlens_k=how.cu_k,
         max_seqlen_k=how.longest_k,
         seqused_q=how.used_q,
         seqused_k=how.used_k,
-        window_size=(mask.pattern.left, mask.pattern.right),
-        softmax_scale=scaling,
-        dropout_p=dropout,
+        window_size=(pattern.left, pattern.right),
+        softcap=scores.softcap,
+        dropout_p=scores.dropout,
+        extent=how.extent,
+        real_k=how.real_k,
+    )
+    out = VarlenAttention.apply(
+        _tokens(query, mask.queries, how.query_rows),
+        _tokens(key, how.keys, how.key_rows),
+        _tokens(value, how.keys, how.key_rows),
+        *(how.cu_q, how.longest_q, False, scores.scale, scores.sinks, options),
     )
     if how.query_rows is None:
         return out.unflatten(0, (mask.batch, mask.queries))
@@ -137,25 +134,3 @@ def _tokens(x: Tensor, slots: int, rows: Tensor | None) -> Tensor:
         x = x[:, :, :slots]
     x = x.transpose(1, 2).flatten(0, 1)
     return x if rows is None else x.index_select(0, rows)
-
-
-def _dense(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    seen: Tensor | None,
-    dropout: float,
-    scaling: float | None,
-) -> Tensor:
-    batch, heads, queries, size = query.shape
-    if queries == 1 and (seen is None or seen.shape[1] == 1):
-        # A group's heads pass as the queries of one head, so that SDPA does not repeat the cache.
-        query = query.reshape(batch, key.shape[1], -1, size)
-    out = scaled_dot_product_attention(
-        query, key, value, seen, dropout, scale=scaling, enable_gqa=query.shape[1] != key.shape[1]
-    )
-    return out.reshape(batch, heads, queries, -1).transpose(1, 2).contiguous()
-
-
-modeling_utils.AttentionInterface.register("varattn", attention)
-masking_utils.AttentionMaskInterface.register("varattn", describe_mask)

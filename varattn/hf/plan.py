@@ -1,23 +1,22 @@
-"""Turns a mask and a batch's document boundaries into the arguments of one packed call."""
+"""Turns a mask and a batch's documents into the arguments of one packed call, or a dense mask."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from varattn.boundaries import may_read, read_boundaries
 from varattn.call import UNBOUNDED
+from varattn.hf.closures import Pattern
+from varattn.hf.documents import (
+    Documents,
+    starts_of,
+    with_chunks,
+    with_row_starts,
+    within_documents,
+)
 from varattn.hf.mask import Mask
-from varattn.packing import boundaries_at, boundaries_of, document_starts, longest
-
-
-class Documents(NamedTuple):
-    """What a batch says of its documents. `cu_seq_lens`, over its flattened tokens, comes first."""
-
-    cu_seq_lens: Tensor | None
-    position_ids: Tensor | None
-    longest: int | Tensor | None
+from varattn.hf.sequences import Rows, cut, require_no_documents_after_a_prefix
+from varattn.packing import boundaries_of, longest
 
 
 class Packed(NamedTuple):
@@ -33,133 +32,158 @@ class Packed(NamedTuple):
     # With holes in a document, the sequences are over these rows instead.
     query_rows: Tensor | None = None
     key_rows: Tensor | None = None
+    # As in Call, for a plan that torch.compile may not look into.
+    extent: Tensor | None = None
+    real_k: Tensor | None = None
 
 
 class Dense(NamedTuple):
-    """A mask for SDPA; None when every key is seen."""
+    """A mask for the dense path; None when every key is seen."""
 
     seen: Tensor | None
 
 
-def plan(mask: Mask, documents: Documents) -> Packed | Dense:
+def plan(mask: Mask, keywords: Documents, device: torch.device, dense: bool) -> Packed | Dense:
     """Worked out by the first layer of a forward pass, and kept on the mask for the others."""
-    if mask.memo is not None:
-        known, result = mask.memo
-        same_ids = known.position_ids is documents.position_ids
-        if same_ids and known.cu_seq_lens is documents.cu_seq_lens:
-            return result
-    result = _work_out(mask, documents)
-    mask.memo = (documents, result)
-    return result
-
-
-def _work_out(mask: Mask, documents: Documents) -> Packed | Dense:
-    if mask.queries == 1:  # a decoding step: SDPA reads the cache where it lies
-        return Dense(mask.dense())
-    keys = mask.first_query + mask.queries  # a static cache has unwritten slots after these
-    if mask.first_query < 0 or keys > mask.keys:
-        raise ValueError(
-            f"the mask has {mask.keys} key slots; it must cover slots {mask.first_query} to "
-            f"{keys}, where the queries are"
+    documents = mask.documents.completed_by(keywords) if mask.packable else Documents()
+    if torch.compiler.is_compiling():  # a checkpointed layer may change nothing outside itself
+        known = mask.plans.get("ahead")
+        return _moved(
+            _work_out(mask, documents, dense) if dense or known is None else known, device
         )
-    banded = mask.cells is None and (keys == mask.keys or mask.pattern.right == 0)
-    whole = mask.real is None and mask.pattern.documents is None and not mask.first_query
-    if banded and whole and documents.cu_seq_lens is not None:
-        cu = with_row_starts(documents.cu_seq_lens, mask.batch, mask.queries, mask.device)
-        return Packed(keys, cu, cu, documents.longest, documents.longest)
 
-    real = mask.real
-    if real is None:
-        real = torch.ones(mask.batch, mask.keys, dtype=torch.bool, device=mask.device)
-    starts = _starts(mask, documents, real[:, mask.first_query : keys])
-    real, starts = torch.cat([real[:, :keys], starts], dim=1).cpu().split([keys, mask.queries], 1)
-    if mask.first_query:
-        if starts[:, 1:].any():
-            raise NotImplementedError(
-                "varattn cannot tell which packed document a cached prefix belongs to; "
-                "pass one document a row when the cache is not empty"
-            )
-        starts = pad(starts, (0, mask.first_query))
-
-    packed = _pack(mask, real, starts) if banded else None
-    if packed is not None:
-        return Packed._make(x.to(mask.device) if isinstance(x, Tensor) else x for x in packed)
-    seen = mask.dense()
-    if starts[:, 1:].any():
-        seen = within_documents(seen, pad(starts.to(mask.device), (0, mask.keys - keys)), keys)
-    return Dense(seen)
+    key = (id(documents.cu_seq_lens), id(documents.position_ids), dense)
+    if key not in mask.plans:
+        mask.plans[key] = documents, _work_out(mask, documents, dense)  # which keeps the ids alive
+    if (key, device) not in mask.plans:
+        mask.plans[key, device] = _moved(mask.plans[key][1], device)
+    return mask.plans[key, device]
 
 
-def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.device) -> Tensor:
-    """The boundaries, and one more at each end of each row. A repeat is an empty sequence."""
-    if cu_seq_lens.ndim != 1 or cu_seq_lens.is_floating_point() or not len(cu_seq_lens):
-        raise ValueError(
-            f"cu_seq_lens_q is {cu_seq_lens.dtype} of shape {tuple(cu_seq_lens.shape)}; it must be "
-            "one row of integers, over the flattened batch"
-        )
-    if may_read(cu_seq_lens):
-        read_boundaries("cu_seq_lens_q", cu_seq_lens, batch * width)
-    rows = torch.arange(batch + 1, dtype=torch.int32, device=device) * width
-    return torch.cat([cu_seq_lens.to(rows).clamp(0, batch * width), rows]).sort().values
+def plan_ahead(mask: Mask) -> None:
+    """What stands in for the first layer's work under torch.compile."""
+    mask.plans["ahead"] = _work_out(mask, mask.documents, False)
 
 
-def starts_at(cu_seq_lens: Tensor, batch: int, width: int, device: torch.device) -> Tensor:
-    """(B, width): true at each boundary and each row's start."""
-    starts = torch.zeros(batch * width + 1, dtype=torch.bool, device=device)
-    starts.index_fill_(0, with_row_starts(cu_seq_lens, batch, width, device).long(), True)
-    return starts[:-1].view(batch, width)
+def _moved(how: Packed | Dense, device: torch.device) -> Packed | Dense:
+    stay = ("extent", "longest_q", "longest_k")
+    moved = [
+        x.to(device) if isinstance(x, Tensor) and name not in stay else x
+        for name, x in zip(how._fields, how, strict=True)
+    ]
+    return Dense(*moved) if isinstance(how, Dense) else Packed(*moved)
 
 
-def within_documents(seen: Tensor | None, starts: Tensor, queries: int) -> Tensor:
-    """Narrow a boolean or additive mask by `starts` (B, K). The queries are the first slots."""
-    document = starts.cumsum(1)
-    together = document[:, None, :queries, None] == document[:, None, None, :]
-    if seen is None:
-        return together
-    return seen & together if seen.dtype == torch.bool else torch.where(together, seen, -torch.inf)
+def _work_out(mask: Mask, documents: Documents, dense: bool) -> Packed | Dense:
+    pattern, first, tracing = mask.pattern, mask.first_query, torch.compiler.is_compiling()
+    if dense or pattern is None or (tracing and pattern.images is not None):
+        return _dense(mask, documents)
+    if pattern.right != 0 and mask.packable and mask.queries != mask.keys:
+        return _dense(mask, documents)  # both ways over a cache, whose unwritten slots eager sees
+    if isinstance(first, int) and first == 0 and pattern.images is None:
+        packed = _with_no_read(mask, pattern, documents)
+        if packed is not None:
+            return packed
+
+    rows = Rows(
+        mask.real,
+        documents.cu_seq_lens,
+        documents.position_ids,
+        pattern.groups,
+        pattern.chunk_origin,
+        None if pattern.images is None else (pattern.images >= 0).any(),
+        first if isinstance(first, Tensor) else torch.full((), first, device="cpu"),
+        *(mask.batch, mask.queries, mask.keys, pattern.chunk, mask.own_keys),
+    )
+    if tracing:
+        table, extent = _cut_unseen(*rows, mask.device)
+        real = None if mask.real is None else mask.real.flatten()
+        used_q, used_k = table[2, :-1], table[3, :-1]
+        return Packed(mask.keys, table[0], table[1], 0, 0, used_q, used_k, None, None, extent, real)
+    return _after_one_read(mask, pattern, rows.on_the_host()) or _dense(mask, documents)
 
 
-def _starts(mask: Mask, documents: Documents, real: Tensor) -> Tensor:
-    """(B, Q): true at each row's start and each document's."""
-    ids = documents.position_ids
+def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed | None:
+    batch, queries, device = mask.batch, mask.queries, mask.device
+    keys = queries if mask.packable else mask.keys
+    if keys > mask.keys:
+        return None
     if documents.cu_seq_lens is not None:
-        starts = starts_at(documents.cu_seq_lens, mask.batch, mask.queries, mask.device)
-    elif ids is not None and ids.ndim == 2:  # more dimensions hold an image's axes, not documents
-        if ids.shape[0] not in (1, mask.batch) or ids.shape[1] != mask.queries:
-            raise ValueError(
-                f"position_ids has shape {tuple(ids.shape)}; it must be "
-                f"(1 or {mask.batch}, {mask.queries})"
-            )
-        # Pads hold filler. Give each the id of the real token before it, or else one below all.
-        slot = torch.arange(1, mask.queries + 1, device=mask.device)
-        ids = pad(ids.to(mask.device).long().expand_as(real), (1, 0), value=-(2**63))
-        starts = document_starts(ids.gather(1, (slot * real).cummax(1).values)) & real
+        cu, most = with_row_starts(documents.cu_seq_lens, batch, queries, device), documents.longest
+    elif documents.position_ids is None and pattern.groups is None and mask.real is None:
+        row = torch.arange(batch + 1, dtype=torch.int32, device=device)
+        cu, most = row * queries, queries
+        if not mask.packable:
+            return Packed(keys, cu, row * keys, queries, keys)
     else:
-        starts = torch.zeros_like(real)
-    if mask.pattern.documents is not None:
-        starts[:, 1:] |= mask.pattern.documents.diff(dim=1) != 0
-    starts[:, 0] = True
-    return starts
+        return None
+
+    if mask.real is None:
+        cu = with_chunks(cu, pattern.chunk, batch * queries) if pattern.chunk else cu
+        return Packed(keys, cu, cu, most, most)
+    if pattern.counts_slots or pattern.chunk:
+        return None
+    real = mask.real[:, :keys].flatten()
+    real_first = (~real).to(torch.uint8).argsort(stable=True)
+    cu = boundaries_of(real)[cu]
+    return Packed(keys, cu, cu, most, most, None, None, real_first, real_first)
 
 
-def _pack(mask: Mask, real: Tensor, starts: Tensor) -> Packed | None:
-    """Sequences from (B, keys) flags on the host; None if only a dense mask is exact."""
-    keys, skipped = real.shape[1], mask.first_query
-    follows_real = pad(real[:, :-1], (1, 0))
-    has_holes = (real & ~follows_real & ~starts & (real.cumsum(1) > 1)).any()
-    if has_holes and (mask.pattern.left != UNBOUNDED or mask.pattern.right not in (0, UNBOUNDED)):
+def _after_one_read(mask: Mask, pattern: Pattern, rows: Rows) -> Packed | None:
+    """None if only a dense mask is exact."""
+    if rows.has_images:
+        return None
+    if mask.packable:  # so that a cache's unwritten slots are not copied
+        rows = rows._replace(keys=min(mask.keys, int(rows.first_query) + mask.queries))
+    cu_q, cu_k, used_q, used_k, real_q, real_k, has_holes = cut(rows)
+    if not has_holes:
+        used = () if real_k.all() else (used_q, used_k)
+        return Packed(rows.keys, cu_q, cu_k, longest(used_q), longest(used_k), *used)
+    if pattern.counts_slots and min(pattern.left, pattern.right or UNBOUNDED) < rows.keys - 1:
         return None  # a window counts slots, holes included
+    cu_q, cu_k = boundaries_of(real_q)[cu_q], boundaries_of(real_k)[cu_k]
+    hints, kept = map(longest, (cu_q.diff(), cu_k.diff())), (real_q.nonzero(), real_k.nonzero())
+    return Packed(rows.keys, cu_q, cu_k, *hints, None, None, *map(torch.flatten, kept))
 
-    # Without holes, each run of padding is a sequence of which nothing is used, and nothing moves.
-    cu_k = boundaries_at(starts if has_holes else starts | (real != follows_real))
-    cu_q = cu_k // keys * mask.queries + (cu_k % keys - skipped).clamp(min=0)
-    real_q, real_k = real[:, skipped:].flatten(), real.flatten()
-    real_before_q, real_before_k = boundaries_of(real_q)[cu_q], boundaries_of(real_k)[cu_k]
-    used_q, used_k = real_before_q.diff(), real_before_k.diff()
-    hints = longest(used_q), longest(used_k)
-    if has_holes:
-        rows = real_q.nonzero().flatten(), real_k.nonzero().flatten()
-        return Packed(keys, real_before_q, real_before_k, *hints, None, None, *rows)
-    if real.all():
-        return Packed(keys, cu_q, cu_k, *hints)
-    return Packed(keys, cu_q, cu_k, *hints, used_q, used_k)
+
+def _cut_into_table(*fields: Any) -> tuple[Tensor, Tensor]:
+    """The sequences at a size that the shapes alone decide, and their true extent on the host."""
+    rows = Rows(*fields[:-1]).on_the_host()
+    sequences = cut(rows)
+    table, _ = _room_for_table(*fields)
+    for line, values in zip(table.zero_(), sequences[:4], strict=True):
+        line[: len(values)] = values
+    hints = map(longest, (sequences.used_q, sequences.used_k))
+    return table, torch.tensor([len(sequences.used_q), *hints, sequences.has_holes], device="cpu")
+
+
+def _room_for_table(*fields: Any) -> tuple[Tensor, Tensor]:
+    rows, device = Rows(*fields[:-1]), fields[-1]
+    table = torch.empty(4, rows.batch * rows.keys + 1, dtype=torch.int32, device=device)
+    return table, torch.empty(4, dtype=torch.int64, device="cpu")
+
+
+_cut_unseen = torch.library.custom_op(
+    "varattn::cut",
+    _cut_into_table,
+    mutates_args=(),
+    schema="(Tensor? real, Tensor? cu_seq_lens, Tensor? position_ids, Tensor? groups, "
+    "Tensor? chunk_origin, Tensor? has_images, Tensor first_query, SymInt batch, SymInt queries, "
+    "SymInt keys, SymInt chunk, bool own_keys, Device place) -> (Tensor, Tensor)",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_cut_unseen.register_fake(_room_for_table)
+
+
+def _dense(mask: Mask, documents: Documents) -> Dense:
+    if mask.cells is None:
+        return Dense(None)
+    seen, first = mask.cells(), mask.first_query
+    if documents.cu_seq_lens is None and documents.position_ids is None:
+        return Dense(seen)
+    real = seen.new_ones(mask.batch, mask.queries)
+    if mask.real is not None:
+        real = mask.real[:, torch.arange(mask.queries, device=mask.device) + first]
+    starts = starts_of(documents, real)
+    require_no_documents_after_a_prefix(starts, first)
+    return Dense(within_documents(seen, starts))

@@ -1,0 +1,119 @@
+"""Trainer and TRL, with their own collators and packers, against padded training without us."""
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+
+from tests.models import examples, exercises, save_with_tokenizer
+
+SETTINGS = {
+    **{"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 4},
+    **{"optim": "sgd", "learning_rate": 0.2, "logging_steps": 1, "bf16": False, "use_cpu": True},
+    **{"report_to": "none", "save_strategy": "no", "disable_tqdm": True},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_with_tokenizer(tmp_path_factory.mktemp("model"))
+
+
+def load(folder, attention):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
+
+
+def outcome(trainer):
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    figures = torch.tensor([*losses, trainer.evaluate()["eval_loss"]])
+    return {"losses": figures, **trainer.model.state_dict()}
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+
+
+def with_trainer(folder, attention, collator, **settings):
+    rows = examples([3, 25, 9, 14, 2, 30, 7, 11] * 2)
+    data = datasets.Dataset.from_list([{"input_ids": x, "labels": [-100, *x[1:]]} for x in rows])
+    arguments = transformers.TrainingArguments(f"{folder}/out", **SETTINGS, **settings)
+    model = load(folder, attention)
+    return outcome(transformers.Trainer(model, arguments, collator, data, data))
+
+
+def padding(folder, side="right", **how):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side)
+    return transformers.DataCollatorForSeq2Seq(tokenizer, **how)
+
+
+@pytest.mark.parametrize("boundaries", [False, True])
+def test_trainer_with_flattening(folder, boundaries):
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=boundaries)
+    how = {"gradient_accumulation_steps": 2, "gradient_checkpointing": boundaries}
+    got, want = (
+        with_trainer(folder, *arm, **how)
+        for arm in (("varattn", collator), ("eager", padding(folder)))
+    )
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("form", ["longest", "max_length", "grouped"])
+def test_trainer_with_padding(folder, side, form, kernel_calls):
+    how = {"padding": "max_length", "max_length": 40} if form == "max_length" else {}
+    settings = {"train_sampling_strategy": "group_by_length"} if form == "grouped" else {}
+    got = with_trainer(folder, "varattn", padding(folder, side, **how), **settings)
+    assert_same(got, with_trainer(folder, "eager", padding(folder), **settings))
+    if form == "max_length":  # the last four batches are the evaluation's, of 202 real tokens
+        calls = [call.args[0] for call in kernel_calls.call_args_list[-8::2]]
+        assert sum(call.used_q.sum() for call in calls) == 202
+
+
+def sft(folder, attention, **settings):
+    data = datasets.Dataset.from_list(exercises(24))
+    arguments = trl.SFTConfig(f"{folder}/out", **SETTINGS, **settings)
+    return trl.SFTTrainer(load(folder, attention), arguments, None, data, data)
+
+
+def unpacked(trainer):
+    """The same trainer, but each of its batches is cut at its position ids and padded."""
+    collate = trainer.data_collator
+
+    def collate_and_unpack(features):
+        batch = collate(features)
+        if "position_ids" not in batch:
+            return batch
+        starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:]
+        ids, labels = (batch[x].flatten().tensor_split(starts) for x in ("input_ids", "labels"))
+        fills = {"input_ids": (ids, 0), "labels": (labels, -100)}
+        fills["attention_mask"] = ([torch.ones_like(x) for x in ids], 0)
+        return {n: torch.nn.utils.rnn.pad_sequence(x, True, fill) for n, (x, fill) in fills.items()}
+
+    trainer.data_collator = collate_and_unpack
+    return trainer
+
+
+@pytest.mark.parametrize("completion_only", [False, True])
+def test_sft_without_padding(folder, completion_only, kernel_calls):
+    how = {"completion_only_loss": completion_only, "max_length": None}
+    got = outcome(sft(folder, "varattn", padding_free=True, **how))
+    assert kernel_calls.call_args.args[0].used_q is None
+    assert_same(got, outcome(sft(folder, "sdpa", **how)))
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
+@pytest.mark.parametrize("eval_packing", [False, True])
+def test_sft_with_packing(folder, strategy, eval_packing):
+    how = {"packing": True, "packing_strategy": strategy, "eval_packing": eval_packing}
+    how |= {"max_length": 64, "pad_to_multiple_of": 16}
+    want = outcome(unpacked(sft(folder, "eager", **how)))
+    assert_same(outcome(sft(folder, "varattn", **how)), want)
+
+
+def test_control_documents_that_leak_change_the_outcome(folder):
+    collator = transformers.DataCollatorWithFlattening(return_position_ids=False)
+    leaky, want = (with_trainer(folder, "eager", x) for x in (collator, padding(folder)))
+    with pytest.raises(AssertionError):
+        assert_same(leaky["losses"], want["losses"])

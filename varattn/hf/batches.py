@@ -1,0 +1,139 @@
+"""Notes the batch that a model is given, as many models do not pass its boundaries to attention."""
+
+import dataclasses
+import functools
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varattn.hf import support
+from varattn.hf.carrier import Carrier
+from varattn.hf.documents import Documents, documents_in, starts_of
+from varattn.hf.plan import plan_ahead
+
+
+@dataclasses.dataclass
+class Batch:
+    model: Any
+    outer: "Batch | None"  # that of the model which called this one
+    tokens: Tensor | None = None  # ids or embeddings
+    documents: Documents = dataclasses.field(default_factory=Documents)
+    filler: Tensor | None = None  # an all-ones attention_mask that we added
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.batch: Batch | None = None
+
+
+_running = _Running()
+
+
+def current(batch: int, queries: int) -> Batch | None:
+    """The innermost running model's batch, if it has this shape."""
+    noted = _running.batch
+    if noted is None or noted.tokens is None:
+        return None
+    return noted if noted.tokens.shape[0] == batch and noted.tokens.shape[1] == queries else None
+
+
+def watch(model: Any) -> None:
+    if _leave not in model._forward_hooks.values():
+        names = tuple(inspect.signature(model.forward).parameters)
+        enter = functools.partial(_enter, names, support.has_upstream_code(model))
+        model.register_forward_pre_hook(enter, with_kwargs=True)
+        model.register_forward_hook(_leave, always_call=True)
+
+
+def _enter(
+    names: tuple[str, ...],
+    upstream: bool,
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if model.config._attn_implementation != support.NAME:
+        return args, kwargs
+    outer = _running.batch
+    while outer is not None and _holds(outer, model):  # left by an interrupt, which skips `_leave`
+        outer = outer.outer
+    noted = _running.batch = Batch(model, outer)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    support.refuse_attention_weights(model.config, given.get("output_attentions"))
+    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    config = model.config.get_text_config()
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not support.is_text(config):
+        return args, kwargs
+
+    noted.tokens, noted.documents = tokens, documents_in(given)
+    mask = given.get("attention_mask")
+    if outer is not None and outer.tokens is tokens:
+        noted.documents = noted.documents.completed_by(outer.documents)
+        noted.filler = outer.filler if mask is outer.filler else None
+    if tokens.shape[1] == 1:
+        return args, kwargs
+    if torch.compiler.is_compiling() and "attention_mask" in kwargs:
+        kwargs = {**kwargs, "attention_mask": _planned(mask, noted.documents)}
+    if getattr(model.config, "is_encoder_decoder", False) and _may_be_packed(
+        noted.documents, tokens, mask
+    ):
+        raise NotImplementedError(
+            "varattn cannot pair an encoder's packed documents with a decoder's; pad instead"
+        )
+    doubt = support.doubt_about(config, tokens.shape[1], upstream)
+    if doubt is not None:
+        if doubt not in support.warned and _may_be_packed(noted.documents, tokens, mask):
+            support.warn_of_packing(doubt)
+    elif noted.documents.cu_seq_lens is not None and _wants_filler(given, names, len(args)):
+        noted.filler = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+        kwargs = {**kwargs, "attention_mask": noted.filler}
+    return args, kwargs
+
+
+def _leave(model: Any, args: Any, output: Any) -> None:
+    noted = _running.batch
+    while noted is not None and noted.model is not model:
+        noted = noted.outer
+    if noted is not None:
+        _running.batch = noted.outer
+
+
+def _holds(noted: Batch | None, model: Any) -> bool:
+    return noted is not None and (noted.model is model or _holds(noted.outer, model))
+
+
+def _planned(mask: Any, documents: Documents) -> Any:
+    """`generate` builds a static cache's masks outside the model, where nothing plans ahead."""
+    if isinstance(mask, dict):
+        return {kind: _planned(one, documents) for kind, one in mask.items()}
+    if not isinstance(mask, Carrier):
+        return mask
+    documents = documents if mask.mask.packable else Documents()
+    planned = dataclasses.replace(mask.mask, documents=documents, plans={})
+    plan_ahead(planned)
+    return planned
+
+
+def _may_be_packed(documents: Documents, tokens: Tensor, mask: Any) -> bool:
+    if documents.cu_seq_lens is not None or documents.position_ids is None:
+        return documents.cu_seq_lens is not None
+    if torch.compiler.is_compiling():
+        return True
+    batch, width = tokens.shape[:2]
+    real = torch.ones(batch, width, dtype=torch.bool, device=tokens.device)
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= width:
+        real = mask[:, -width:].to(real)
+    elif mask is not None:  # built already: the caller's own, or generate's
+        return False
+    return documents.position_ids.shape[1] == width and bool(
+        starts_of(documents, real)[:, 1:].any()
+    )
+
+
+def _wants_filler(given: dict[str, Any], names: tuple[str, ...], positional: int) -> bool:
+    """With no mask and no cache, transformers waits for the device to look for documents."""
+    absent = all(given.get(name) is None for name in ("attention_mask", "cache", "past_key_values"))
+    return absent and "attention_mask" in names[positional:] and not torch.compiler.is_compiling()

@@ -1,0 +1,72 @@
+"""The tensor that carries a Mask through a model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from varattn.hf.documents import Documents
+from varattn.hf.mask import Mask
+from varattn.hf.plan import plan
+
+# `save_on_cpu(pin_memory=True)` copies a checkpointed layer's mask into a plain tensor. The layer's
+# second run must take the first one's path, so each copy is kept here with its Mask while it lives.
+_stowed: Any = WeakTensorKeyDictionary()
+
+
+class Carrier(Tensor):
+    """Takes a Mask through a model, which expects a 4-D tensor. It has no elements."""
+
+    mask: Mask
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, mask: Mask, device: torch.device) -> "Carrier":
+        shape = (mask.batch, 1, mask.queries, mask.keys)
+        carrier = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        carrier.mask = mask
+        return carrier
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"varattn mask of shape {tuple(self.shape)}"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Tensor:
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
+            return cls(args[0].mask, args[0].device)
+        if func.overloadpacket is aten.to:  # in inference mode it arrives whole
+            return func.decompose(*args, **kwargs)
+        if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
+            return cls(args[0].mask, kwargs.get("device") or args[0].device)
+        if func is aten.copy_.default and _is_room_for(*args[:2]):
+            return _stow(args[0], args[1].mask)
+        raise NotImplementedError(
+            f"this model computes on its attention mask ({func}), which varattn never builds; "
+            'use attn_implementation="eager", or "sdpa" if the model has it'
+        )
+
+
+def mask_in(given: Any) -> Mask | None:
+    """The description that a layer's mask stands for; None if it is the caller's own."""
+    if isinstance(given, Mask):
+        return given
+    if isinstance(given, Carrier):
+        return given.mask
+    if torch.compiler.is_compiling() or not _stowed or not isinstance(given, Tensor):
+        return None
+    copies = (pair for pair in list(_stowed.items()) if _is_room_for(given, pair[0]))
+    return next((mask for copy, mask in copies if copy.equal(given.to(copy.device))), None)
+
+
+def _is_room_for(room: Tensor, mask: Tensor) -> bool:
+    return type(room) is Tensor and room.dtype == torch.bool and room.shape == mask.shape
+
+
+def _stow(room: Tensor, mask: Mask) -> Tensor:
+    _stowed[room] = mask
+    (seen,) = plan(mask, Documents(), mask.device, dense=True)
+    return room.fill_(True) if seen is None else room.copy_(seen)

@@ -1,0 +1,70 @@
+"""Attention under a mask given cell by cell. It is exact, and serves decoding steps too."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Scores(NamedTuple):
+    """What a layer asks of its scores, besides the mask."""
+
+    scale: float | None
+    dropout: float
+    softcap: float
+    sinks: Tensor | None  # (H,)
+    bias: Tensor | None  # broadcasts to (B, H, Q, K)
+
+
+def dense_attention(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scores: Scores
+) -> Tensor:
+    """From (B, H, Q, D) and a boolean or additive mask, to (B, Q, H, Dv). K and V stay in place."""
+    batch, heads, queries, size = query.shape
+    kv_heads = key.shape[1]
+    if scores.bias is not None:
+        seen = scores.bias if seen is None else _masked(scores.bias, seen)
+    if scores.softcap or scores.sinks is not None:
+        out = _step_by_step(query, key, value, seen, scores)
+    else:
+        if seen is not None and seen.dtype != torch.bool:
+            seen = seen.to(query.dtype)
+        if queries == 1 and heads != kv_heads:
+            # A group's heads pass as one head's queries, so that SDPA does not repeat the cache.
+            query = query.reshape(batch, kv_heads, -1, size)
+            if seen is not None and seen.shape[1] != 1:
+                seen = seen.reshape(len(seen), kv_heads, -1, seen.shape[3])
+        elif heads != kv_heads:  # its fused kernels take a mask or grouped heads, not both
+            key, value = (x.repeat_interleave(heads // kv_heads, 1) for x in (key, value))
+        out = functional.scaled_dot_product_attention(
+            query, key, value, seen, scores.dropout, scale=scores.scale
+        )
+    return out.reshape(batch, heads, queries, -1).transpose(1, 2).contiguous()
+
+
+def _step_by_step(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scores: Scores
+) -> Tensor:
+    batch, heads, queries, size = query.shape
+    grouped = (batch, key.shape[1], heads // key.shape[1] * queries, -1)
+    logits = (query.reshape(grouped) @ key.mT).view(batch, heads, queries, -1)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits * (size**-0.5 if scores.scale is None else scores.scale)
+    if scores.softcap:
+        logits = (logits / scores.softcap).tanh() * scores.softcap
+    if seen is not None:
+        logits = _masked(logits, seen)
+    if scores.sinks is not None:
+        sinks = scores.sinks.to(logits.dtype).view(1, heads, 1, 1).expand(batch, -1, queries, -1)
+        logits = torch.cat([logits, sinks], dim=3)
+    weights = functional.dropout(logits.softmax(3)[..., : key.shape[2]], scores.dropout)
+    return weights.to(value.dtype).reshape(grouped) @ value
+
+
+def _masked(logits: Tensor, seen: Tensor) -> Tensor:
+    """Never -inf, which would make a row with no keys NaN."""
+    lowest = torch.finfo(logits.dtype).min
+    if seen.dtype == torch.bool:
+        return torch.where(seen, logits, lowest)
+    return (logits + seen).clamp(min=lowest)

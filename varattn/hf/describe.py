@@ -1,0 +1,105 @@
+"""The mask function that transformers calls, once a forward pass for each kind of mask."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from varattn.hf import batches, support
+from varattn.hf.carrier import Carrier
+from varattn.hf.closures import Pattern, recognise
+from varattn.hf.mask import Mask
+from varattn.hf.plan import plan_ahead
+
+
+def describe_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    attention_mask: Tensor | Mask | None = None,
+    device: torch.device | str = "cpu",
+    **kwargs: Any,
+) -> Tensor | Mask:
+    """Never None, which would lose the padding and a static cache's unwritten slots."""
+    if isinstance(attention_mask, Mask):  # from an outer model
+        return attention_mask
+    if attention_mask is not None and (
+        attention_mask.ndim != 2 or len(attention_mask) != batch_size
+    ):
+        raise ValueError(
+            f"attention_mask has shape {tuple(attention_mask.shape)}; it must be "
+            f"({batch_size}, tokens), or 4-D"
+        )
+    shape, device = (batch_size, q_length, kv_length), torch.device(device)
+    if q_length == 1:
+        # A decoding step goes to SDPA. An additive mask spares it a conversion in every layer.
+        seen = _build(*shape, attention_mask=attention_mask, device=device, **kwargs)
+        if seen is not None:
+            dtype = kwargs.get("dtype", torch.float32)
+            return torch.where(seen, seen.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+        mask = Mask(*shape, device, 0, None, None)
+    else:
+        mask = described(*shape, device, attention_mask=attention_mask, **kwargs)
+        _add_the_batch(mask)
+    return mask if torch.compiler.is_compiling() else Carrier(mask, device)
+
+
+def described(
+    batch: int,
+    queries: int,
+    keys: int,
+    device: torch.device,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    config: Any = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> Mask:
+    real = None
+    if attention_mask is not None:
+        whole = masking_utils.prepare_padding_mask(attention_mask, keys, kv_offset)
+        real = whole[:, kv_offset : kv_offset + keys].bool()
+    cells = functools.partial(
+        _build,
+        *(batch, queries, keys),
+        q_offset=q_offset + 0,  # a copy, as a static cache adds to its own
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )
+    mask = Mask(
+        batch, queries, keys, device, q_offset - kv_offset, recognise(mask_function), cells, real
+    )
+    pattern = Pattern(right=0) if mask.pattern is None else mask.pattern
+    if pattern.chunk_origin is not None:
+        pattern.chunk_origin = pattern.chunk_origin - kv_offset
+    if pattern.right != 0 and not pattern.counts_slots and not pattern.chunk:
+        mask.packable = pattern.groups is not None or (
+            queries == keys and support.may_be_packed(config)
+        )
+        mask.own_keys = mask.packable and support.is_checked(config)
+        mask.first_query = 0  # it makes no difference to what a query sees
+    return mask
+
+
+def _add_the_batch(mask: Mask) -> None:
+    noted = batches.current(mask.batch, mask.queries)
+    if noted is None:
+        return
+    if mask.packable:
+        mask.documents = noted.documents
+        mask.real = mask.real if noted.filler is None else None
+    if torch.compiler.is_compiling():
+        plan_ahead(mask)
+
+
+def _build(batch: int, queries: int, keys: int, **kwargs: Any) -> Any:
+    return masking_utils.sdpa_mask(batch_size=batch, q_length=queries, kv_length=keys, **kwargs)
