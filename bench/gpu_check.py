@@ -29,6 +29,7 @@ _PYTEST = (
     "-p",
     "no:cacheprovider",
 )
+_NEED_MORE_PACKAGES = ("docs", "hf_trainers")  # and hold no GPU test
 _WORKERS = 12
 _UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and (triton or cuda) and every and bfloat16)"
 
@@ -42,7 +43,7 @@ class Step(NamedTuple):
 
 
 def steps(folder: Path, rehearse: bool) -> list[Step]:
-    tests = list(_PYTEST)
+    tests = [*_PYTEST, *(f"--ignore=tests/test_{name}.py" for name in _NEED_MORE_PACKAGES)]
     bench = [sys.executable, "-m", "varattn", "bench", "--out", str(folder)]
     if rehearse:  # the same commands, on a small share of the work
         tests += ["-k", "test_gpu or test_a_window_of_four or (test_table and alone)"]

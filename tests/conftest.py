@@ -13,6 +13,7 @@ _HF_ON_GPU = ("batches", "generation", "training")
 def pytest_configure(config):
     os.environ.pop("VARATTN_BACKEND", None)
     os.environ.pop("VARATTN_CHECK", None)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # no test needs the hub, and TRL would report to it
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 

@@ -87,8 +87,8 @@ def test_other_mistakes(capsys, tmp_path):
     assert "No such file" in compare(capsys, "--data", tmp_path / "none")[2]
     assert "has no examples" in compare(capsys, "--data", tmp_path / "empty")[2]
     assert "cannot use the model" in compare(capsys, "--model", tmp_path)[2]
-    transformers.GPT2Config().save_pretrained(tmp_path)
-    assert "model type 'gpt2'" in compare(capsys, "--model", tmp_path)[2]
+    transformers.BloomConfig().save_pretrained(tmp_path)
+    assert "bloom is not known" in compare(capsys, "--model", tmp_path)[2]
     with pytest.raises(SystemExit):
         compare(capsys, "--batch-size", 0)
     assert "--batch-size: '0' is not a whole number" in capsys.readouterr().err

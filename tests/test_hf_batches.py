@@ -212,9 +212,11 @@ def test_without_a_cache_the_kernel_reads_the_projections_in_place(kernel_calls)
 def test_an_interrupt_leaves_nothing_for_the_next_batch():
     eager, ours = pair("llama")
     batch = flattened(examples([4, 5]), return_flash_attn_kwargs=True)
-    with mock.patch.object(ours.model.norm, "forward", side_effect=KeyboardInterrupt):
-        with pytest.raises(KeyboardInterrupt):
-            ours(**batch)
+    with (
+        mock.patch.object(ours.model.norm, "forward", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        ours(**batch)
     ids = batch["input_ids"]
     assert_close(ours(ids).logits, eager(ids).logits)
     assert batches.current(1, 9) is None

@@ -61,11 +61,10 @@ def alone(model):
 @pytest.mark.filterwarnings("error:varattn")
 @pytest.mark.parametrize("kind", NAMED.split() + FORGETFUL.split())
 def test_logits_and_gradients_padded_and_packed(kind, monkeypatch):
-    if not tiny.tiny_model(tiny.tiny_config("falcon"), "eager")._can_set_attn_implementation():
-        if kind == "falcon":  # in older transformers
-            with pytest.raises(NotImplementedError, match="attention code of its own"):
-                pair(kind)
-            return
+    if kind == "falcon" and not transformers.FalconModel._can_set_attn_implementation():
+        with pytest.raises(NotImplementedError, match="code of its own"):  # older transformers
+            pair(kind)
+        return
     eager, ours = pair(kind)
     monkeypatch.setattr(attention, "dense_attention", mock.Mock(side_effect=AssertionError))
     for side in ("left", "right"):

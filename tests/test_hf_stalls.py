@@ -33,12 +33,15 @@ def reads(kind, batch, checkpointed=False, **how):
         model.gradient_checkpointing_enable()
     batch = {name: x.to("meta") if torch.is_tensor(x) else x for name, x in batch.items()}
 
+    seen = []
+
     def cpu(x):
+        seen.append(x)
         return (torch.arange(x.numel()) > 0).to(x.dtype)
 
-    with mock.patch.object(torch.Tensor, "cpu", autospec=True, side_effect=cpu) as spy:
+    with mock.patch.object(torch.Tensor, "cpu", cpu):
         model(**batch, **how).logits.sum().backward()
-    return spy.call_count
+    return len(seen)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "stablelm"])
@@ -78,19 +81,23 @@ COLLATORS = {
 
 @pytest.mark.parametrize(
     ("kind", "form", "checkpointed"),
-    [("gemma2", "ids", True), ("gemma2", "boundaries", False), ("mistral", "padded", False)],
+    [("gpt2", "ids", True), ("gemma2", "boundaries", False), ("mistral", "padded", False)],
 )
 def test_training_compiles_whole_and_new_packs_compile_nothing(kind, form, checkpointed):
-    eager, ours = pair(kind, num_hidden_layers=2, layer_types=None, use_cache=False)
+    no_dropout = dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0.0)
+    eager, ours = pair(kind, num_hidden_layers=2, layer_types=None, use_cache=False, **no_dropout)
     if checkpointed:
         ours.gradient_checkpointing_enable()
+    ours.loss_type = "ForCausalLM"  # or GPT-2 logs a line, which breaks the graph
     ours.compile(backend="aot_eager", fullgraph=True)
     for number, lengths in enumerate(PACKS):  # the second teaches torch which sizes vary
         rows = examples(lengths)
-        with torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"):
-            with mock.patch.object(plan, "cut", wraps=plan.cut) as cut:
-                got = gradients(ours, COLLATORS[form](rows))
-        assert cut.call_count == {"ids": 2, "boundaries": 0, "padded": 1}[form]
+        with (
+            torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
+            mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
+        ):
+            got = gradients(ours, COLLATORS[form](rows))
+        assert cut.call_count == {"ids": 1, "boundaries": 0, "padded": 1}[form]
         assert_close(got, gradients(eager, with_labels(rows)))
 
 
@@ -139,12 +146,14 @@ def test_generation_with_a_static_cache_compiles_whole():
     eager, ours = pair("llama", num_hidden_layers=2)
     ours.forward = compile_whole(ours.forward, "eager")
     caches = [transformers.StaticCache(eager.config, max_cache_len=20) for _ in range(2)]
-    for number, lengths in enumerate([[4, 3], [6, 2], [7, 7], [5, 1], [3, 9]]):
+    for number, lengths in enumerate([[4, 3], [6, 2], [7, 6], [5, 1], [3, 9]]):
         batch, tokens = padded(examples(lengths), "left"), []
         for model, cache in zip((eager, ours), caches, strict=True):
             cache.reset()
-            with torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"):
-                with mock.patch.object(plan, "cut", wraps=plan.cut) as cut:
-                    tokens.append(model.generate(**batch, past_key_values=cache, max_new_tokens=6))
+            with (
+                torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
+                mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
+            ):
+                tokens.append(model.generate(**batch, past_key_values=cache, max_new_tokens=6))
         assert torch.equal(*tokens)
         assert cut.call_count == 1

@@ -1,12 +1,13 @@
-"""Trainer and TRL, with their own collators and packers, against padded training without us."""
+"""Trainer, TRL and PEFT, with their own collators and packers, against padded training."""
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
 import trl
 
-from tests.models import examples, exercises, save_with_tokenizer
+from tests.models import examples, exercises, flattened, gradients, save_with_tokenizer, with_labels
 
 SETTINGS = {
     **{"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 4},
@@ -117,3 +118,22 @@ def test_control_documents_that_leak_change_the_outcome(folder):
     leaky, want = (with_trainer(folder, "eager", x) for x in (collator, padding(folder)))
     with pytest.raises(AssertionError):
         assert_same(leaky["losses"], want["losses"])
+
+
+@pytest.mark.parametrize("method", ["lora", "prefix"])
+def test_peft(models, method):
+    how = {"task_type": "CAUSAL_LM"}
+    if method == "lora":
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **how)
+    else:
+        config = peft.PrefixTuningConfig(num_virtual_tokens=3, **how)
+    eager, ours = (torch.manual_seed(0) and peft.get_peft_model(x, config) for x in models)
+    rows = examples([9, 20, 3])
+    want = gradients(eager, with_labels(rows))
+    assert any(x is not None and x.any() for x in want.values())
+    torch.testing.assert_close(gradients(ours, with_labels(rows)), want)
+    if method == "lora":
+        torch.testing.assert_close(gradients(ours, flattened(rows)), want)
+    else:
+        with pytest.raises(NotImplementedError, match="cached prefix"):
+            ours(**flattened(rows))

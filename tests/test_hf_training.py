@@ -2,7 +2,6 @@
 
 import random
 
-import peft
 import pytest
 import torch
 
@@ -91,22 +90,3 @@ def test_checkpoints_kept_on_the_host(reentrant, pinned):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with torch.autograd.graph.save_on_cpu(pin_memory=pinned):
         torch.testing.assert_close(gradients(model, batch), want)
-
-
-@pytest.mark.parametrize("method", ["lora", "prefix"])
-def test_peft(models, method):
-    how = {"task_type": "CAUSAL_LM"}
-    if method == "lora":
-        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **how)
-    else:
-        config = peft.PrefixTuningConfig(num_virtual_tokens=3, **how)
-    eager, ours = (torch.manual_seed(0) and peft.get_peft_model(x, config) for x in models)
-    rows = examples([9, 20, 3])
-    want = gradients(eager, with_labels(rows))
-    assert any(x is not None and x.any() for x in want.values())
-    torch.testing.assert_close(gradients(ours, with_labels(rows)), want)
-    if method == "lora":
-        torch.testing.assert_close(gradients(ours, flattened(rows)), want)
-    else:
-        with pytest.raises(NotImplementedError, match="cached prefix"):
-            ours(**flattened(rows))

@@ -20,7 +20,8 @@ model = AutoModelForCausalLM.from_config(config, attn_implementation="varattn")
 examples = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
 with warnings.catch_warnings(record=True) as caught:
     model(**DataCollatorWithFlattening()(examples)).loss.backward()
-print(sys.modules["varattn"].__file__.startswith(sys.prefix), all(p.grad.any() for p in model.parameters()),
+import varattn
+print(varattn.__file__.startswith(sys.prefix), all(p.grad.any() for p in model.parameters()),
       sum("C++ kernel is missing" in str(w.message) for w in caught))
 """
 COMPILE_CUDA = """

@@ -76,6 +76,19 @@ def test_every_feature_compiles(target):
     check(draw(every_feature(target.dtype())), target, attention=compiled)
 
 
+def test_layers_that_share_their_options_compile():
+    options = {"softmax_scale": 0.3, "softcap": 2.0, "window_size": (2, 0)}
+
+    def layers(x):
+        for _ in range(2):
+            x = varattn.varlen_attention(x, x * 2, x + 1, CU, **options)
+        return x
+
+    inputs = leaves((9, 2, 8))
+    got = with_gradients(compile_whole(layers), *inputs)
+    torch.testing.assert_close(got, with_gradients(layers, *inputs))
+
+
 def test_inductor():
     compiled = torch.compile(varattn.varlen_attention, fullgraph=True, dynamic=True)
     case = every_feature(torch.float32, options={**EVERYTHING, "dropout_p": 0.0})

@@ -92,15 +92,27 @@ def varlen_attention(
     Returns:
         The output (Tq, H, Dv), or `(out, lse)` with `return_lse`.
     """
-    # Dynamo refuses one tensor passed to `apply` twice.
-    if k is q and isinstance(k, Tensor):
-        k = k.view_as(k)
-    if (v is k or v is q) and isinstance(v, Tensor):
-        v = v.view_as(v)
     options = Options(
         cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, window_size, softcap, alibi_slopes,
         dropout_p, return_lse, backend,
     )  # fmt: skip
-    return VarlenAttention.apply(
-        q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale, sinks, options
-    )
+    return apply(q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale, sinks, options)
+
+
+def apply(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    """`VarlenAttention.apply` with every argument, in a form that torch.compile accepts."""
+    if torch.compiler.is_compiling():
+        # Dynamo refuses one tensor passed to `apply` twice.
+        if k is q and isinstance(k, Tensor):
+            k = k.view_as(k)
+        if (v is k or v is q) and isinstance(v, Tensor):
+            v = v.view_as(v)
+        # It loses a dynamic float that it first meets inside a Function, if another uses it too.
+        *others, scale, sinks, options = rest
+        softcap, dropout_p = _met(options.softcap), _met(options.dropout_p)
+        rest = (*others, _met(scale), sinks, options._replace(softcap=softcap, dropout_p=dropout_p))
+    return VarlenAttention.apply(q, k, v, *rest)
+
+
+def _met(value: Any) -> Any:
+    return value + 0.0 if isinstance(value, float) else value

@@ -12,8 +12,9 @@ from varattn.call import KERNEL_DTYPES, MAX_ROWS, UNBOUNDED, Call
 NO_WINDOW = (-1, -1)
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _INDEX_DTYPES = (torch.int32, torch.int64)
-# The kernels divide by the scale and the cap in float32. These keep every quotient finite.
-_SMALLEST, _LARGEST = 1e-15, 1e15
+# The kernels divide by the scale and the cap in float32. This keeps every quotient finite. It is
+# an int because torch.compile(dynamic=True) makes a global float an input, and then loses it.
+_DIGITS = 15
 
 
 class Options(NamedTuple):
@@ -250,8 +251,9 @@ def _number(name: str, value: Any) -> float:
 
 def _factor(name: str, value: Any) -> float:
     number = _number(name, value)
-    if number != 0 and not _SMALLEST <= abs(number) <= _LARGEST:
+    if number != 0 and not 10.0**-_DIGITS <= abs(number) <= 10.0**_DIGITS:
         raise ValueError(
-            f"{name} is {number}; it must be 0 or have a magnitude from {_SMALLEST} to {_LARGEST:g}"
+            f"{name} is {number}; it must be 0 or have a magnitude "
+            f"from 1e-{_DIGITS} to 1e+{_DIGITS}"
         )
     return number

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from varattn.cli.console import UsageError, first_line
-from varattn.hf.mask import require_known_model
+from varattn.hf.support import doubt_about
 
 Examples = list[list[int]]
 _END_OF_TEXT = 256  # of the built-in model, whose other tokens are bytes
@@ -32,9 +32,12 @@ def load_model(name: str | None) -> tuple[Any, Callable[[str], list[int]]]:
         )
         return transformers.LlamaForCausalLM(config), lambda text: [*text.encode(), _END_OF_TEXT]
     try:
-        require_known_model(transformers.AutoConfig.from_pretrained(name))
+        if doubt := doubt_about(transformers.AutoConfig.from_pretrained(name).get_text_config(), 0):
+            raise ValueError(doubt)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="sdpa"
+        )
     except (OSError, ValueError, NotImplementedError) as error:
         raise UsageError(f"cannot use the model {name!r}: {first_line(error)}") from error
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.attention import VarlenAttention
+from varattn.attention import apply
 from varattn.checks import Options
 from varattn.hf import support
 from varattn.hf.carrier import mask_in
@@ -117,7 +117,7 @@ def _packed(
         extent=how.extent,
         real_k=how.real_k,
     )
-    out = VarlenAttention.apply(
+    out = apply(
         _tokens(query, mask.queries, how.query_rows),
         _tokens(key, how.keys, how.key_rows),
         _tokens(value, how.keys, how.key_rows),

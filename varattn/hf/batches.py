@@ -85,7 +85,8 @@ def _enter(
         )
     doubt = support.doubt_about(config, tokens.shape[1], upstream)
     if doubt is not None:
-        if doubt not in support.warned and _may_be_packed(noted.documents, tokens, mask):
+        told = not torch.compiler.is_compiling() and doubt in support.warned
+        if not told and _may_be_packed(noted.documents, tokens, mask):
             support.warn_of_packing(doubt)
     elif noted.documents.cu_seq_lens is not None and _wants_filler(given, names, len(args)):
         noted.filler = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from varattn.hf.documents import Documents
 from varattn.hf.mask import Mask
-from varattn.hf.plan import plan
+from varattn.hf.plan import dense_mask
 
 # `save_on_cpu(pin_memory=True)` copies a checkpointed layer's mask into a plain tensor. The layer's
 # second run must take the first one's path, so each copy is kept here with its Mask while it lives.
@@ -68,5 +67,5 @@ def _is_room_for(room: Tensor, mask: Tensor) -> bool:
 
 def _stow(room: Tensor, mask: Mask) -> Tensor:
     _stowed[room] = mask
-    (seen,) = plan(mask, Documents(), mask.device, dense=True)
+    seen = dense_mask(mask, mask.documents).seen
     return room.fill_(True) if seen is None else room.copy_(seen)

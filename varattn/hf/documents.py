@@ -1,6 +1,6 @@
 """Where a batch's documents start. All of it runs on any device and reads nothing back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Documents(NamedTuple):
         return Documents(ours.cu_seq_lens, ids, ours.longest)
 
 
-def documents_in(arguments: dict[str, object]) -> Documents:
+def documents_in(arguments: dict[str, Any]) -> Documents:
     cu_q, cu_k = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
     for name, value in (("cu_seq_lens_q", cu_q), ("cu_seq_lens_k", cu_k)):
         if value is not None and not isinstance(value, Tensor):

@@ -67,7 +67,7 @@ def plan_ahead(mask: Mask) -> None:
 
 def _moved(how: Packed | Dense, device: torch.device) -> Packed | Dense:
     stay = ("extent", "longest_q", "longest_k")
-    moved = [
+    moved: list[Any] = [
         x.to(device) if isinstance(x, Tensor) and name not in stay else x
         for name, x in zip(how._fields, how, strict=True)
     ]
@@ -77,9 +77,11 @@ def _moved(how: Packed | Dense, device: torch.device) -> Packed | Dense:
 def _work_out(mask: Mask, documents: Documents, dense: bool) -> Packed | Dense:
     pattern, first, tracing = mask.pattern, mask.first_query, torch.compiler.is_compiling()
     if dense or pattern is None or (tracing and pattern.images is not None):
-        return _dense(mask, documents)
+        return dense_mask(mask, documents)
     if pattern.right != 0 and mask.packable and mask.queries != mask.keys:
-        return _dense(mask, documents)  # both ways over a cache, whose unwritten slots eager sees
+        return dense_mask(
+            mask, documents
+        )  # both ways over a cache, whose unwritten slots eager sees
     if isinstance(first, int) and first == 0 and pattern.images is None:
         packed = _with_no_read(mask, pattern, documents)
         if packed is not None:
@@ -100,7 +102,7 @@ def _work_out(mask: Mask, documents: Documents, dense: bool) -> Packed | Dense:
         real = None if mask.real is None else mask.real.flatten()
         used_q, used_k = table[2, :-1], table[3, :-1]
         return Packed(mask.keys, table[0], table[1], 0, 0, used_q, used_k, None, None, extent, real)
-    return _after_one_read(mask, pattern, rows.on_the_host()) or _dense(mask, documents)
+    return _after_one_read(mask, pattern, rows.on_the_host()) or dense_mask(mask, documents)
 
 
 def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed | None:
@@ -142,8 +144,9 @@ def _after_one_read(mask: Mask, pattern: Pattern, rows: Rows) -> Packed | None:
     if pattern.counts_slots and min(pattern.left, pattern.right or UNBOUNDED) < rows.keys - 1:
         return None  # a window counts slots, holes included
     cu_q, cu_k = boundaries_of(real_q)[cu_q], boundaries_of(real_k)[cu_k]
-    hints, kept = map(longest, (cu_q.diff(), cu_k.diff())), (real_q.nonzero(), real_k.nonzero())
-    return Packed(rows.keys, cu_q, cu_k, *hints, None, None, *map(torch.flatten, kept))
+    hints = longest(cu_q.diff()), longest(cu_k.diff())
+    kept = real_q.nonzero().flatten(), real_k.nonzero().flatten()
+    return Packed(rows.keys, cu_q, cu_k, *hints, None, None, *kept)
 
 
 def _cut_into_table(*fields: Any) -> tuple[Tensor, Tensor]:
@@ -175,7 +178,7 @@ _cut_unseen = torch.library.custom_op(
 _cut_unseen.register_fake(_room_for_table)
 
 
-def _dense(mask: Mask, documents: Documents) -> Dense:
+def dense_mask(mask: Mask, documents: Documents) -> Dense:
     if mask.cells is None:
         return Dense(None)
     seen, first = mask.cells(), mask.first_query
