@@ -4,6 +4,8 @@ project(varattn LANGUAGES CXX)
 option(VARATTN_CPU "Build the CPU kernel, which is a Python module" ON)
 option(VARATTN_CUDA "Compile a sample of the CUDA kernels with nvcc" OFF)
 option(VARATTN_OPENMP "Share OpenMP's threads with torch where the compiler has it" ON)
+option(VARATTN_SANITIZE "Build it with AddressSanitizer and UBSan" OFF)
+option(VARATTN_RUNNER "Build it as a test program that needs no Python, for an emulator" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -25,11 +27,21 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
-find_package(Threads REQUIRED)
+if(VARATTN_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp csrc/cpu/schedule.cpp)
+if(VARATTN_RUNNER)
+  add_executable(_cpu tests/native/runner.cpp)
+  target_include_directories(_cpu PRIVATE csrc/cpu)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp)
+endif()
+find_package(Threads REQUIRED)
+target_sources(_cpu PRIVATE csrc/cpu/dispatch.cpp csrc/cpu/schedule.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 # On macOS a second OpenMP runtime beside torch's own aborts the process.
@@ -40,7 +52,7 @@ if(VARATTN_OPENMP AND NOT APPLE)
   endif()
 endif()
 
-# One copy of the kernel for each instruction set. binding.cpp picks among them at run time.
+# One copy of the kernel for each instruction set. dispatch.cpp picks among them at run time.
 function(add_kernel name)
   add_library(kernel_${name} OBJECT csrc/cpu/kernel.cpp)
   target_compile_definitions(kernel_${name} PRIVATE VARATTN_ISA=${name})

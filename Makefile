@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test lint cuda-build tiles-check test-oldest tiles-check-oldest gpu-check clean
+.PHONY: demo test lint cuda-build test-sanitized test-emulated tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
@@ -19,13 +19,33 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# $(call build,FOLDER,OPTIONS) builds in build/FOLDER.
+build = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) \
+	--no-warn-unused-cli -DPython_EXECUTABLE=$(abspath $(BIN)/python) $(2) \
+	&& $(BIN)/cmake --build build/$(1)
+
 # Compiles a sample of the CUDA kernels with nvcc, for profilers and as a check. Calls use NVRTC.
 ARCHITECTURES ?= 75;80
 cuda-build: $(READY)
-	$(BIN)/cmake -S . -B build/cuda -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) \
-		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -DVARATTN_CPU=OFF -DVARATTN_CUDA=ON \
-		'-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)'
-	$(BIN)/cmake --build build/cuda
+	$(call build,cuda,-DVARATTN_CPU=OFF -DVARATTN_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)')
+
+CPU_TESTS := tests/test_cases.py tests/test_cpu_kernel.py -k cpu
+
+# The CPU kernel's tests under AddressSanitizer and UBSan. It needs GCC.
+test-sanitized: $(READY)
+	$(call build,sanitized,-DVARATTN_SANITIZE=ON -Dpybind11_DIR=$$($(BIN)/pybind11-config --cmakedir))
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(PYTEST) --capture=sys --cpu-module=$$(ls build/sanitized/_cpu.*.so) $(CPU_TESTS) \
+		tests/test_cpu_process.py tests/test_promises.py
+
+# The table of cases on Arm, and on an x86-64 with only SSE2. It needs qemu-user and a cross compiler.
+ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+test-emulated: $(READY)
+	$(call build,arm,-DVARATTN_RUNNER=ON $(ARM))
+	$(PYTEST) --cpu-runner='qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/_cpu' $(CPU_TESTS)
+	$(call build,x86,-DVARATTN_RUNNER=ON)
+	$(PYTEST) --cpu-runner='qemu-x86_64 -cpu Opteron_G1 build/x86/_cpu' tests/test_cases.py -k cpu
 
 # Compiles every row of the tile table for its card, plain and with all features on, and emulates
 # the rows that `make test` leaves out.

@@ -1,16 +1,30 @@
+import importlib.util
 import os
+import sys
 from unittest import mock
 
 import pytest
 import torch
 
+from tests.native.runner import Runner
 from tests.targets import TARGETS, target_named
 from varattn import ops
 
 _HF_ON_GPU = ("batches", "generation", "training")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cpu-module", help="another build of varattn._cpu to test")
+    parser.addoption("--cpu-runner", help="a command that runs tests/native/runner.cpp, to test")
+
+
 def pytest_configure(config):
+    if path := config.getoption("--cpu-module"):
+        spec = importlib.util.spec_from_file_location("varattn._cpu", path)
+        sys.modules["varattn._cpu"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["varattn._cpu"])
+    if command := config.getoption("--cpu-runner"):
+        sys.modules["varattn._cpu"] = Runner(command)
     os.environ.pop("VARATTN_BACKEND", None)
     os.environ.pop("VARATTN_CHECK", None)
     os.environ["HF_HUB_OFFLINE"] = "1"  # no test needs the hub, and TRL would report to it

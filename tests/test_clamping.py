@@ -36,6 +36,7 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
     outputs, grads = Outputs.empty(call), Gradients.empty(call)
     BACKENDS[backend].forward(call, outputs)
     BACKENDS[backend].backward(call, Upstream(q, outputs.lse, outputs.out, outputs.stats), grads)
+    return grads
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,8 +1,4 @@
-"""What only the C++ kernel has: instruction sets, threads and its own conversions."""
-
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""What only the C++ kernel has: instruction sets, many threads and its own conversions."""
 
 import pytest
 import torch
@@ -12,6 +8,7 @@ from tests.accuracy import check
 from tests.cases import CASES, CAUSAL, random_case
 from tests.problem import Case, boundaries, draw
 from tests.targets import Target
+from tests.test_clamping import run_with_bad_boundaries
 from varattn.backends import cpu
 
 CPU = Target("cpu")
@@ -29,6 +26,12 @@ class TestEachInstructionSet:
     def test_table(self):
         for case in CASES.values():
             check(draw(case), CPU)
+
+    def test_bad_boundaries_touch_nothing_outside(self, threads):
+        """The ops refuse them first. `make test-sanitized` sees what a crash would not show."""
+        for seed in range(200):
+            threads(seed % 3 + 1)
+            assert run_with_bad_boundaries(seed, backend="cpu").dq.shape == (70, 4, 16)
 
     def test_random(self, threads):
         for seed in range(100, 250):
@@ -51,55 +54,7 @@ class TestEachInstructionSet:
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("options", [CAUSAL, {}, {"window_size": (130, 7)}], ids=str)
 def test_many_threads_share_one_key_head(threads, dtype, options):
-    threads(8)
+    threads(64)
     problem = draw(Case([900, 300], [700, 650], (3, 1), dtype=dtype, options=options))
     first = check(problem, CPU)
     assert all(torch.equal(x, first[name]) for name, x in check(problem, CPU).items())
-
-
-def test_several_python_threads_at_once(threads):
-    threads(2)
-    packs = [torch.randn(200 + 50 * i, 4, 32) for i in range(8)]
-
-    def gradient(x):
-        x = x.clone().requires_grad_()
-        out = varattn.varlen_attention(x, x, x, boundaries([90, len(x) - 90]), causal=True)
-        return torch.autograd.grad(out.sum(), x)[0]
-
-    with ThreadPoolExecutor(4) as pool:
-        torch.testing.assert_close(list(pool.map(gradient, packs)), list(map(gradient, packs)))
-
-
-def test_the_gil_is_released(monkeypatch):
-    """With no timed switch between threads, the watcher runs only if the kernel lets go."""
-    entered, seen = threading.Event(), []
-    state = {"inside": False}
-    real_run = cpu._extension().run
-
-    def run(params, backward, name, threads, allocate):
-        def allocate_then_flag(size):
-            scratch = allocate(size)
-            state["inside"] = True
-            entered.set()
-            return scratch
-
-        real_run(params, backward, name, threads, allocate_then_flag)
-        state["inside"] = False
-
-    monkeypatch.setattr(cpu._extension(), "run", run)
-    watcher = threading.Thread(target=lambda: entered.wait() and seen.append(state["inside"]))
-    q, interval = torch.randn(8192, 4, 64), sys.getswitchinterval()
-    sys.setswitchinterval(1000)
-    try:
-        watcher.start()
-        varattn.varlen_attention(q, q, q, boundaries([8192]))
-        watcher.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert seen == [True]
-
-
-def test_the_callers_floating_point_mode_is_restored():
-    q = torch.ones(3, 1, 8)
-    varattn.varlen_attention(q, q, q, boundaries([3]))
-    assert torch.tensor(1e-30) * 1e-10 > 0

@@ -128,6 +128,14 @@ void clear_unused(const Params& p, bool backward) {
   });
 }
 
+// Points at a copy, which no other Python thread can change between two readings.
+std::vector<int> pin(const int*& values, int count) {
+  if (!values) return {};
+  std::vector<int> copy(values, values + count);
+  values = copy.data();
+  return copy;
+}
+
 }  // namespace
 
 void wait_until_past(const std::atomic<int>& progress, int block) {
@@ -138,7 +146,11 @@ Offset scratch_bytes(const Kernel& kernel, const Params& p, bool backward, int t
   return kernel.scratch_floats(p, rows_per_task(p, threads), backward) * threads * sizeof(float);
 }
 
-void run(const Kernel& kernel, const Params& p, bool backward, int threads, float* scratch) {
+void run(const Kernel& kernel, const Params& given, bool backward, int threads, float* scratch) {
+  Params p = given;
+  const std::vector<int> copies[] = {
+      pin(p.queries.cu, p.sequences + 1), pin(p.queries.used, p.sequences),
+      pin(p.keys.cu, p.sequences + 1), pin(p.keys.used, p.sequences)};
   const int size = rows_per_task(p, threads);
   const Offset floats_a_thread = kernel.scratch_floats(p, size, backward);
   const std::vector<Chunk> chunks = cut_into_chunks(p, size);

@@ -1,0 +1,33 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+
+namespace varattn {
+
+namespace portable { extern const Kernel kernel; }
+namespace avx2 { extern const Kernel kernel; }
+namespace avx512 { extern const Kernel kernel; }
+
+std::vector<std::pair<std::string, const Kernel*>> usable_kernels() {
+  std::vector<std::pair<std::string, const Kernel*>> found;
+#if defined(VARATTN_X86_KERNELS)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      found.emplace_back("avx512", &avx512::kernel);
+    }
+    found.emplace_back("avx2", &avx2::kernel);
+  }
+#endif
+  found.emplace_back("portable", &portable::kernel);
+  return found;
+}
+
+const Kernel& kernel_named(const std::string& name) {
+  for (const auto& [known, kernel] : usable_kernels()) {
+    if (known == name) return *kernel;
+  }
+  throw std::invalid_argument("this machine cannot run the instruction set '" + name + "'");
+}
+
+}  // namespace varattn

@@ -1,0 +1,1 @@
+"""The CPU kernel as a program of its own, so that an emulator can run it without Python."""

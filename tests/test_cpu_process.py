@@ -1,0 +1,113 @@
+"""How the C++ kernel lives in a Python process: its threads, the GIL, and memory that runs out."""
+
+import os
+import random
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import varattn
+from tests.problem import boundaries
+from varattn.backends import cpu
+from varattn.call import Outputs
+from varattn.checks import Options, describe_call
+
+
+def test_several_python_threads_at_once(threads):
+    threads(2)
+    packs = [torch.randn(200 + 50 * i, 4, 32) for i in range(8)]
+
+    def gradient(x):
+        x = x.clone().requires_grad_()
+        out = varattn.varlen_attention(x, x, x, boundaries([90, len(x) - 90]), causal=True)
+        return torch.autograd.grad(out.sum(), x)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(gradient, packs)), list(map(gradient, packs)))
+
+
+def test_the_gil_is_released(monkeypatch):
+    """With no timed switch between threads, the watcher runs only if the kernel lets go."""
+    entered, seen = threading.Event(), []
+    state = {"inside": False}
+    real_run = cpu._extension().run
+
+    def run(params, backward, name, threads, allocate):
+        def allocate_then_flag(size):
+            scratch = allocate(size)
+            state["inside"] = True
+            entered.set()
+            return scratch
+
+        real_run(params, backward, name, threads, allocate_then_flag)
+        state["inside"] = False
+
+    monkeypatch.setattr(cpu._extension(), "run", run)
+    watcher = threading.Thread(target=lambda: entered.wait() and seen.append(state["inside"]))
+    q, interval = torch.randn(8192, 4, 64), sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        watcher.start()
+        varattn.varlen_attention(q, q, q, boundaries([8192]))
+        watcher.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert seen == [True]
+
+
+def test_the_callers_floating_point_mode_is_restored():
+    q = torch.ones(3, 1, 8)
+    varattn.varlen_attention(q, q, q, boundaries([3]))
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+def test_boundaries_that_another_thread_changes_touch_nothing_outside(threads):
+    threads(2)
+    q, cu = torch.randn(600, 2, 16), boundaries([500, 100])
+    call = describe_call(q, q, q, cu, None, True, None, None, Options())
+    states, done = (boundaries([500, 100]), boundaries([0, 0], 600)), threading.Event()
+
+    def scribble():
+        while not done.is_set():
+            cu.copy_(random.choice(states))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(scribble)
+        outs = []
+        for _ in range(40):
+            outs.append(Outputs.empty(call))
+            cpu.forward(call, outs[-1])
+        done.set()
+    assert all(x.out.isfinite().all() for x in outs)
+
+
+OUT_OF_MEMORY = """
+import resource, torch, varattn
+from varattn.backends import cpu
+from varattn.call import Outputs
+from varattn.checks import Options, describe_call
+q, cu = torch.ones(1, 1, 8), torch.zeros(2**26, dtype=torch.int32)
+call = describe_call(q, q, q, cu, None, True, None, None, Options())
+outputs = Outputs.empty(call)
+cpu.instruction_set()
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**27, resource.RLIM_INFINITY))
+try:
+    cpu.forward(call, outputs)
+except MemoryError:
+    print("the schedule")
+torch.get_num_threads = lambda: 2**20
+try:
+    varattn.varlen_attention(q, q, q, cu[:2])
+except RuntimeError as error:
+    print("the scratch space" * ("allocate" in str(error)))
+"""
+
+
+def test_running_out_of_memory_raises():
+    plain = {name: x for name, x in os.environ.items() if name != "LD_PRELOAD"}  # ASan's new aborts
+    done = subprocess.run([sys.executable, "-c", OUT_OF_MEMORY], capture_output=True, env=plain)
+    assert done.stdout == b"the schedule\nthe scratch space\n", done.stderr
