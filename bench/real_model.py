@@ -6,7 +6,6 @@ Exits with 1 if they differ, or if the control, which lets documents leak, does 
 import argparse
 import os
 import sys
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,15 +13,18 @@ import torch
 from torch import Tensor
 
 from tests.targets import target_named
-from varattn.cli import training
+from varattn.cli.compare import training
+from varattn.cli.compare.arms import Batch
 from varattn.cli.console import positive_int, table
-from varattn.cli.data import built_in_texts, read_texts
+from varattn.cli.data import Data
+from varattn.cli.pretrained import load_model, load_tokenizer
+from varattn.cli.workloads import built_in_texts
 
 # Float32 rounding through some tens of layers. Gradients are relative to each tensor's largest.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-3
 
 
-def run(model: Any, attention: str, batches: list[training.Examples]) -> tuple[float, list[Tensor]]:
+def run(model: Any, attention: str, batches: list[Batch]) -> tuple[float, list[Tensor]]:
     """The mean loss over all predicted tokens, and its gradients."""
     model.set_attn_implementation(attention)
     model.zero_grad()
@@ -39,15 +41,20 @@ def run(model: Any, attention: str, batches: list[training.Examples]) -> tuple[f
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--data", type=Path, help="JSON Lines with prompt and completion")
+    parser.add_argument("--data", help="as for varattn compare")
     parser.add_argument("--backend", choices=("triton", "cpu", "torch"), default="cpu")
     parser.add_argument("--examples", type=positive_int, default=8)
     parser.add_argument("--max-length", type=positive_int, default=1024)
     options = parser.parse_args()
 
-    texts = read_texts(options.data) if options.data else built_in_texts(options.examples)
-    model, tokenise = training.load_model(options.model)
-    examples = [tokenise(text)[: options.max_length] for text in texts[: options.examples]]
+    data = (
+        Data(options.data)
+        if options.data
+        else Data.of_texts("built in", built_in_texts(options.examples))
+    )
+    model = load_model(options.model, "eager")
+    whole = data.token_ids(load_tokenizer(options.model), options.examples)
+    examples = [ids[: options.max_length] for ids in whole]
     with (
         target_named(options.backend) as target,
         mock.patch.dict(os.environ, VARATTN_BACKEND=options.backend),

@@ -254,6 +254,13 @@ def test_refused_arguments(extra, kind, words):
         tiny("llama", "varattn")(tensor(examples([5])), use_cache=False, **extra)
 
 
+def test_boundaries_that_leave_out_the_pads_are_refused():
+    with pytest.raises(ValueError, match="counts only the real tokens"):
+        tiny("llama", "varattn")(
+            **padded(examples([5, 9, 7])), cu_seq_lens_q=tensor([0, 5, 14, 21])
+        )
+
+
 def test_attentions_asked_for_in_the_config_are_refused():
     with pytest.raises(NotImplementedError, match="output_attentions"):
         tiny("llama", "varattn", output_attentions=True)(tensor(examples([5])))

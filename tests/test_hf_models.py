@@ -18,7 +18,10 @@ NAMED = """llama mistral mixtral granite dbrx falcon gemma gemma2 olmo phi phi3 
     stablelm starcoder2 qwen3 gemma3_text gemma3 gpt_oss deepseek_v3 llama4_text bert modernbert"""
 # These drop the position ids, or the boundaries, on the way to attention.
 FORGETFUL = "ctrl gpt_bigcode persimmon whisper nemotron qwen2_vl"
-FAMILIES = {"bert": tiny.MASKED, "modernbert": tiny.MASKED, "qwen2_vl": tiny.IMAGE_TEXT}
+FAMILIES = {
+    **dict.fromkeys(["bert", "modernbert", "esm"], tiny.MASKED),
+    "qwen2_vl": tiny.IMAGE_TEXT,
+}
 ROWS = batches.examples([13, 4, 1, 9])
 
 
@@ -82,8 +85,8 @@ def test_logits_and_gradients_padded_and_packed(kind, monkeypatch):
         assert_same(with_gradients(eager, eager(input_ids=batch["input_ids"]).logits[0]), want)
 
 
-@pytest.mark.parametrize("kind", ["stablelm", "nemotron"])
-def test_boundaries_alone_reach_a_model_that_drops_them(kind):
+@pytest.mark.parametrize("kind", ["stablelm", "nemotron", "gpt2"])
+def test_boundaries_alone_are_enough(kind):
     eager, ours = pair(kind)
     batch = packed(return_flash_attn_kwargs=True, return_position_ids=False)
     torch.testing.assert_close(ours(**batch).logits[0], alone(eager), rtol=0, atol=1e-4)
@@ -99,8 +102,61 @@ def test_an_image_is_attended_both_ways_and_the_vision_tower_ignores_the_boundar
     want = eager(ids, **image).logits
     batches.assert_close(ours(ids, **image).logits, want)
     positions = torch.arange(16)[None] % 8
-    got = ours(ids, **image, position_ids=positions, cu_seq_lens_q=torch.tensor([0, 8, 16])).logits
-    batches.assert_close(got[0], torch.cat([want[0, :8], eager(ids[:, 8:]).logits[0]]))
+    want = torch.cat([want[0, :8], eager(ids[:, 8:]).logits[0]])
+    for how in ({"cu_seq_lens_q": torch.tensor([0, 8, 16])}, {"use_cache": False}):
+        batches.assert_close(ours(ids, **image, position_ids=positions, **how).logits[0], want)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_vision_tower_with_a_stray_vocabulary_ignores_the_boundaries(masked):
+    tower = torch.nn.Module()
+    tower.config, tower.is_causal = transformers.LlavaConfig().vision_config, False
+    x, mask = torch.randn(1, 2, 9, 8), torch.zeros(1, 1, 9, 9) if masked else None
+    got, _ = attention.attention(tower, x, x, x, mask, cu_seq_lens_q=torch.tensor([0, 4, 9]))
+    batches.assert_close(
+        got.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    )
+
+
+@pytest.mark.parametrize("axes", [1, 3, 4])
+def test_packing_with_images_on_three_axes_needs_four(axes):
+    ours, batch = pair("qwen2_vl")[1], packed()
+    ids = batch["position_ids"] if axes == 1 else batch["position_ids"].expand(axes, 1, -1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours(batch["input_ids"], position_ids=ids, image_grid_thw=torch.ones(1, 3).long())
+    assert any("(4, batch, tokens)" in str(x.message) for x in caught) == (axes != 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "side", "embeds"), [("llama", "right", True), ("bert", "left", False)]
+)
+def test_a_head_that_reads_a_pad_gets_what_eager_gives(kind, side, embeds, kernel_calls):
+    config = tiny.tiny_config(
+        kind, FAMILIES.get(kind, tiny.CAUSAL), initializer_range=0.2, pad_token_id=0
+    )
+    eager = transformers.AutoModelForSequenceClassification.from_config(
+        config, attn_implementation="eager"
+    ).eval()
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("varattn")
+    batch = batches.padded(ROWS, side)
+    if embeds:
+        batch["inputs_embeds"] = eager.get_input_embeddings()(batch.pop("input_ids"))
+    batches.assert_close(ours(**batch).logits, eager(**batch).logits)
+    assert not kernel_calls.called
+    batches.assert_close(*(x(**batches.padded(ROWS)).logits for x in (ours, eager)))
+    assert kernel_calls.called
+    with pytest.raises(NotImplementedError, match="one result a row; pad instead"):
+        ours(**packed())
+
+
+def test_clips_text_is_right_at_its_pads():
+    config = transformers.CLIPTextConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2)
+    model, batch = transformers.CLIPTextModel(config).eval(), batches.padded(ROWS)
+    want = model(**batch).last_hidden_state
+    model.set_attn_implementation("varattn")
+    batches.assert_close(model(**batch).last_hidden_state, want)
 
 
 @pytest.mark.parametrize("keys", [5, 9, 12])
@@ -143,6 +199,7 @@ def test_a_model_that_cannot_work_says_what_to_use(kind, words):
     ("kind", "changes", "words"),
     [
         ("lfm2", {}, "the conv layers of lfm2 can carry"),
+        ("esm", {"position_embedding_type": "absolute"}, "count over the whole row"),
         ("mamba", {}, "mamba"),
         ("roberta", {}, "roberta is not known"),
         ("llama4_text", {"floor_scale": 20, "no_rope_layers": [1, 0, 1, 0]}, "row of 20 or more"),

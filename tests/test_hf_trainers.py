@@ -137,3 +137,12 @@ def test_peft(models, method):
     else:
         with pytest.raises(NotImplementedError, match="cached prefix"):
             ours(**flattened(rows))
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_prompt_tuning_on_a_packed_batch_is_refused(models):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.raises(NotImplementedError, match="prompt tuning"):
+        peft.get_peft_model(models[1], config)(
+            **flattened(examples([9, 4]), return_flash_attn_kwargs=True)
+        )

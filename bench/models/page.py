@@ -6,6 +6,7 @@ import transformers
 
 from bench.models import checks, tiny
 from bench.models.checks import Result
+from varattn.cli.console import markdown_table
 
 _METHOD = """\
 `python -m bench.models` writes this page. It builds a tiny random model of each type, in float32
@@ -43,7 +44,7 @@ def support_page(results: list[Result]) -> str:
         "# Models",
         summary(results),
         _METHOD,
-        _table([("Entry", "Meaning"), *key]),
+        markdown_table([("Entry", "Meaning"), *key]),
     ]
     for family in tiny.FAMILIES:
         sections += [f"## {family}", _grouped([x for x in results if x.family == family])]
@@ -58,9 +59,4 @@ def _grouped(results: list[Result]) -> str:
     order = sorted(groups, key=lambda verdicts: [list(_MEANINGS).index(x) for x in verdicts])
     header = (*(name.capitalize() for name in results[0].verdicts), "Count", "Types")
     rows = [(*key, str(len(groups[key])), ", ".join(groups[key])) for key in order]
-    return _table([header, *rows])
-
-
-def _table(rows: list[tuple[str, ...]]) -> str:
-    header, *body = rows
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *body))
+    return markdown_table([header, *rows])

@@ -54,6 +54,10 @@ def choose(call: Call) -> Backend:
     return BACKENDS[name]
 
 
+def name_of(backend: Backend) -> str:
+    return next(name for name, known in BACKENDS.items() if known is backend)
+
+
 def kernels_for(x: Tensor) -> tuple[str, ...]:
     """The hand-written backends that are meant for this tensor's device, fastest first."""
     return _kernels_for_gpu(x.get_device()) if x.is_cuda else ("cpu",) if x.is_cpu else ()

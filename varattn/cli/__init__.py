@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from varattn.cli import bench, compare
+from varattn.cli import bench, compare, doctor, profile
 from varattn.cli.console import UsageError
 
 
@@ -13,8 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="varattn", description="Variable-length attention for packed fine-tuning."
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    bench.add_command(commands)
-    compare.add_command(commands)
+    for command in (doctor, profile, compare, bench):
+        command.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

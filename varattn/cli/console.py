@@ -1,10 +1,13 @@
 """What the commands share: errors, argument types, progress and tables."""
 
 import argparse
+import importlib.metadata
+import importlib.util
 import math
 import platform
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +20,12 @@ class UsageError(Exception):
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 0")
     return int(text)
 
 
@@ -41,6 +50,42 @@ def progress(done: int, total: int, what: str) -> None:
         print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
     elif done * 10 // total > (done - 1) * 10 // total:
         print(f"{done}/{total} {what}", file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def require(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"{purpose} needs {package}: pip install {package}")
+
+
+def require_room(paths: Iterable[Path], overwrite: bool) -> None:
+    """Before the work starts, see that its results can be written and will replace nothing."""
+    for path in paths:
+        if path.is_dir() or (path.exists() and not overwrite):
+            cure = "choose another name" + ", or add --overwrite" * (not path.is_dir())
+            raise UsageError(f"{path} exists already; {cure}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise UsageError(f"cannot write in {path.parent}: {error.strerror}") from error
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Of those that are installed."""
+    found: dict[str, str] = {}
+    for package in packages:
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:

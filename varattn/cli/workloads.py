@@ -1,4 +1,6 @@
-"""Seeded sequence lengths, like those of real instruction data."""
+"""Seeded lengths and texts, like those of real instruction data."""
+
+import random
 
 import numpy as np
 
@@ -27,3 +29,17 @@ def lengths_of(name: str, on_gpu: bool) -> list[int]:
         short = draw_lengths("gsm8k", 12 * size)
         return [*short[: 6 * size], 2048 * size, *short[6 * size :]]
     return [_EQUAL[name]] * max(1, 4096 * size // _EQUAL[name])
+
+
+def built_in_texts(count: int) -> list[str]:
+    """Counting exercises whose lengths in bytes are as uneven as P3's are in tokens."""
+    rng = random.Random(0)
+    texts = []
+    for length in draw_lengths("p3", count):
+        number, step = rng.randrange(100), rng.choice((1, 2, 5, 10))
+        text = f"Count by {step} from {number}:"
+        while len(text) < length:
+            text += f" {number},"
+            number += step
+        texts.append(text[:-1] + ".")
+    return texts

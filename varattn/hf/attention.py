@@ -51,13 +51,18 @@ def attention(
 
     mask = mask_in(attention_mask)
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = _is_causal(module) if is_causal is None else is_causal
         function = mask_function_of(causal, kwargs.get("sliding_window"))
         mask = described(
             batch, queries, keys, query.device, keys - queries, 0, function, None, config
         )
     elif mask is None:
-        seen = _own_mask(attention_mask, query, kwargs)
+        packable = queries > 1 and (
+            support.may_be_packed(config) or (_is_causal(module) and support.is_text(config))
+        )
+        seen = _own_mask(
+            attention_mask, query, documents_in(kwargs).cu_seq_lens if packable else None
+        )
         return dense_attention(query, key, value, seen, scores), None
     if mask.batch != batch or mask.queries != queries or mask.keys != keys:
         raise ValueError(
@@ -74,6 +79,10 @@ def attention(
     return _packed(query, key, value, mask, how, scores), None
 
 
+def _is_causal(module: Any) -> bool:
+    return getattr(module, "is_causal", "Cross" not in type(module).__name__)
+
+
 def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
     support.refuse_attention_weights(config, kwargs.get("output_attentions"))
     for name, value in kwargs.items():
@@ -84,7 +93,7 @@ def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
             )
 
 
-def _own_mask(seen: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor:
+def _own_mask(seen: Any, query: Tensor, cu_seq_lens: Tensor | None) -> Tensor:
     """A 4-D mask that came ready. Its position ids may restart on purpose, as in a tree."""
     if not isinstance(seen, Tensor) or seen.ndim != 4:
         raise NotImplementedError(
@@ -94,7 +103,7 @@ def _own_mask(seen: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor:
     if seen.dtype != torch.bool and not seen.is_floating_point():
         raise TypeError(f"the 4-D attention_mask is {seen.dtype}; it must be bool or additive")
     batch, _, queries, _ = query.shape
-    if queries == 1 or (cu_seq_lens := documents_in(kwargs).cu_seq_lens) is None:
+    if cu_seq_lens is None:
         return seen
     if seen.shape[3] != queries:
         raise NotImplementedError("varattn does not combine cu_seq_lens_q, a 4-D mask and a cache")

@@ -13,6 +13,7 @@ from varattn.hf import support
 from varattn.hf.carrier import Carrier
 from varattn.hf.documents import Documents, documents_in, starts_of
 from varattn.hf.plan import plan_ahead
+from varattn.hf.screening import screen
 
 
 @dataclasses.dataclass
@@ -22,6 +23,7 @@ class Batch:
     tokens: Tensor | None = None  # ids or embeddings
     documents: Documents = dataclasses.field(default_factory=Documents)
     filler: Tensor | None = None  # an all-ones attention_mask that we added
+    pooled: int | None = None  # a slot that a head may read even if it is a pad
 
 
 class _Running(threading.local):
@@ -60,7 +62,7 @@ def _enter(
     outer = _running.batch
     while outer is not None and _holds(outer, model):  # left by an interrupt, which skips `_leave`
         outer = outer.outer
-    noted = _running.batch = Batch(model, outer)
+    noted = _running.batch = Batch(model, outer, pooled=None if outer is None else outer.pooled)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     support.refuse_attention_weights(model.config, given.get("output_attentions"))
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
@@ -77,21 +79,33 @@ def _enter(
         return args, kwargs
     if torch.compiler.is_compiling() and "attention_mask" in kwargs:
         kwargs = {**kwargs, "attention_mask": _planned(mask, noted.documents)}
-    if getattr(model.config, "is_encoder_decoder", False) and _may_be_packed(
-        noted.documents, tokens, mask
-    ):
-        raise NotImplementedError(
-            "varattn cannot pair an encoder's packed documents with a decoder's; pad instead"
-        )
-    doubt = support.doubt_about(config, tokens.shape[1], upstream)
-    if doubt is not None:
-        told = not torch.compiler.is_compiling() and doubt in support.warned
-        if not told and _may_be_packed(noted.documents, tokens, mask):
-            support.warn_of_packing(doubt)
-    elif noted.documents.cu_seq_lens is not None and _wants_filler(given, names, len(args)):
-        noted.filler = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-        kwargs = {**kwargs, "attention_mask": noted.filler}
+    # An encoder's classifier reads the first slot, and a decoder's the last if it gets no ids.
+    if support.pools_rows(model):
+        noted.pooled = -1 if tokens.ndim == 3 else 0
+    if screen(model, upstream, given, noted.documents, tokens):
+        kwargs = {**kwargs, **_lacking(noted, tokens, given, names[len(args) :])}
     return args, kwargs
+
+
+def _lacking(
+    noted: Batch, tokens: Tensor, given: dict[str, Any], names: tuple[str, ...]
+) -> dict[str, Tensor]:
+    """Arguments that a packed batch is better with. `names` are those that may still be given."""
+    if any(given.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
+        return {}
+    (cu, ids, _), added = noted.documents, {}
+    images = given.get("pixel_values") is not None
+    if cu is None and (ids is None or not images):
+        return added
+    ones = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+    # With no mask, transformers looks for documents itself. That waits for the device, and puts the
+    # first document's images into the others.
+    if "attention_mask" in names and (images or not torch.compiler.is_compiling()):
+        noted.filler = added["attention_mask"] = ones
+    if "position_ids" in names and given.get("position_ids") is None and not images:
+        slot = torch.arange(tokens.shape[1], device=tokens.device)
+        added["position_ids"] = slot - (slot * starts_of(noted.documents, ones)).cummax(1).values
+    return added
 
 
 def _leave(model: Any, args: Any, output: Any) -> None:
@@ -116,25 +130,3 @@ def _planned(mask: Any, documents: Documents) -> Any:
     planned = dataclasses.replace(mask.mask, documents=documents, plans={})
     plan_ahead(planned)
     return planned
-
-
-def _may_be_packed(documents: Documents, tokens: Tensor, mask: Any) -> bool:
-    if documents.cu_seq_lens is not None or documents.position_ids is None:
-        return documents.cu_seq_lens is not None
-    if torch.compiler.is_compiling():
-        return True
-    batch, width = tokens.shape[:2]
-    real = torch.ones(batch, width, dtype=torch.bool, device=tokens.device)
-    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= width:
-        real = mask[:, -width:].to(real)
-    elif mask is not None:  # built already: the caller's own, or generate's
-        return False
-    return documents.position_ids.shape[1] == width and bool(
-        starts_of(documents, real)[:, 1:].any()
-    )
-
-
-def _wants_filler(given: dict[str, Any], names: tuple[str, ...], positional: int) -> bool:
-    """With no mask and no cache, transformers waits for the device to look for documents."""
-    absent = all(given.get(name) is None for name in ("attention_mask", "cache", "past_key_values"))
-    return absent and "attention_mask" in names[positional:] and not torch.compiler.is_compiling()

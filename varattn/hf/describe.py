@@ -94,6 +94,7 @@ def _add_the_batch(mask: Mask) -> None:
     noted = batches.current(mask.batch, mask.queries)
     if noted is None:
         return
+    mask.pooled = -1 if support.needs_outputs_at_pads(noted.model.config) else noted.pooled
     if mask.packable:
         mask.documents = noted.documents
         mask.real = mask.real if noted.filler is None else None

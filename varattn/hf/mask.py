@@ -25,6 +25,9 @@ class Mask:
     real: Tensor | None = None  # (B, K): false at padding
     packable: bool = True  # the batch's documents apply to it
     own_keys: bool = True  # the keys are sure to be the queries' tokens, so pads need no output
+    pooled: int | None = (
+        None  # the model reads this slot even if it is a pad, where eager has a value
+    )
     documents: Documents = dataclasses.field(default_factory=Documents)  # as the model got them
     plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
 

@@ -78,6 +78,8 @@ def _work_out(mask: Mask, documents: Documents, dense: bool) -> Packed | Dense:
     pattern, first, tracing = mask.pattern, mask.first_query, torch.compiler.is_compiling()
     if dense or pattern is None or (tracing and pattern.images is not None):
         return dense_mask(mask, documents)
+    if mask.pooled == -1 and mask.real is not None:
+        return dense_mask(mask, documents)
     if pattern.right != 0 and mask.packable and mask.queries != mask.keys:
         return dense_mask(
             mask, documents
@@ -133,7 +135,13 @@ def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed 
 
 def _after_one_read(mask: Mask, pattern: Pattern, rows: Rows) -> Packed | None:
     """None if only a dense mask is exact."""
-    if rows.has_images:
+    pools_a_pad = (
+        mask.pooled == 0
+        and pattern.right != 0
+        and rows.real is not None
+        and not rows.real[:, 0].all()
+    )
+    if rows.has_images or pools_a_pad:
         return None
     if mask.packable:  # so that a cache's unwritten slots are not copied
         rows = rows._replace(keys=min(mask.keys, int(rows.first_query) + mask.queries))

@@ -11,6 +11,11 @@ NAME = "varattn"
 _SAFE_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "mlp")
 # Their files use the attention interface, but not in the model that bears the name.
 _HALF_CONVERTED = ("git", "sam_vision_model")
+# Signs of cross-attention, images and sound. Some vision configs have a stray vocab_size.
+_NOT_PLAIN_TEXT = (
+    *("is_encoder_decoder", "add_cross_attention"),
+    *("image_size", "patch_size", "num_channels", "num_mel_bins", "conv_dim"),
+)
 
 warned: set[str] = set()
 
@@ -40,8 +45,16 @@ def may_be_packed(config: Any) -> bool:
     """
     if config is None:
         return True
-    crosses = any(getattr(config, x, False) for x in ("is_encoder_decoder", "add_cross_attention"))
-    return is_text(config) and not crosses
+    return is_text(config) and not any(getattr(config, x, False) for x in _NOT_PLAIN_TEXT)
+
+
+def pools_rows(model: Any) -> bool:
+    return type(model).__name__.endswith(("ForSequenceClassification", "ForMultipleChoice"))
+
+
+def needs_outputs_at_pads(config: Any) -> bool:
+    """Diffusion models read every slot of CLIP's text."""
+    return config is not None and config.model_type == "clip_text_model"
 
 
 def is_text(config: Any) -> bool:
@@ -60,9 +73,11 @@ def doubt_about(config: Any, tokens: int, upstream: bool = True) -> str | None:
         return f"the {mixers[0]} layers of {kind} can carry tokens from one document to the next"
     if not upstream or not is_checked(config):
         return (
-            f"{kind} is not known to keep documents apart elsewhere: it may mix tokens outside "
-            "attention, or count positions from the start of the row"
+            f"{kind} is not known to keep documents apart outside attention; it may mix tokens, or "
+            "count positions from the start of the row"
         )
+    if kind == "esm" and (config.token_dropout or config.position_embedding_type != "rotary"):
+        return "esm's token dropout and absolute positions count over the whole row"
     if getattr(config, "attn_temperature_tuning", False) and tokens >= config.floor_scale:
         return f"{kind} scales queries by their place in a row of {config.floor_scale} or more"
     return None
@@ -73,7 +88,7 @@ def warn_of_packing(doubt: str) -> None:
     if doubt not in warned:
         warned.add(doubt)
         warnings.warn(
-            f"varattn keeps packed documents apart in attention, but {doubt}. Pad instead of "
+            f"varattn cannot vouch for this packed batch: {doubt}. Pad instead of "
             "packing: one example a row, with an attention_mask.",
             RuntimeWarning,
             stacklevel=2,

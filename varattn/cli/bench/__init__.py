@@ -1,7 +1,6 @@
 """`varattn bench`: the attention kernel beside every installed peer, on this machine's device."""
 
 import argparse
-import importlib.metadata
 import importlib.util
 import json
 import re
@@ -19,7 +18,14 @@ from varattn.cli.bench.measure import ceilings
 from varattn.cli.bench.peers import OURS, PEERS
 from varattn.cli.bench.problem import Problem, Shape
 from varattn.cli.bench.race import race
-from varattn.cli.console import UsageError, default_device, hardware, positive_float, positive_int
+from varattn.cli.console import (
+    UsageError,
+    default_device,
+    hardware,
+    positive_float,
+    positive_int,
+    versions,
+)
 
 _FORMAT = 1  # of bench.json
 _PACKAGES = (
@@ -73,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
     report: dict[str, Any] = {
         "format": _FORMAT,
         "hardware": hardware(shape.device),
-        "versions": _versions(),
+        "versions": versions(*_PACKAGES),
         "backend": backend,
         "shape": {
             **dict(zip(Shape._fields[:3], shape, strict=False)),
@@ -120,7 +126,9 @@ def _tune(options: argparse.Namespace, shape: Shape, packs: dict[str, list[int]]
         short = workloads.draw_lengths("p3", 32) + workloads.draw_lengths("gsm8k", 32)
         packs = {"p3 and gsm8k": short, "4k": workloads.lengths_of("4k", on_gpu=True)}
     group = shape.heads // shape.kv_heads
-    print(f"# {hardware(shape.device)}, Triton {_versions().get('triton')}, groups of {group}")
+    print(
+        f"# {hardware(shape.device)}, Triton {versions('triton').get('triton')}, groups of {group}"
+    )
     failed = False
     for name, lengths in packs.items():
         row = tune(Problem(lengths, shape), options.seconds, lambda x: print(x, file=sys.stderr))
@@ -167,7 +175,7 @@ def _backend_name(shape: Shape) -> str:
         chosen = backends.choose(Problem([1], shape).call())
     except ValueError as error:
         raise UsageError(str(error)) from error
-    return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
+    return backends.name_of(chosen)
 
 
 def _new_folder(wanted: Path | None) -> Path:
@@ -180,11 +188,3 @@ def _new_folder(wanted: Path | None) -> Path:
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
     return folder
-
-
-def _versions() -> dict[str, str]:
-    found: dict[str, str] = {}
-    for package in _PACKAGES:
-        for distribution in importlib.metadata.distributions(name=package):
-            found.setdefault(package, distribution.version)
-    return found
