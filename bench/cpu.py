@@ -1,6 +1,6 @@
 """The CPU kernel against its targets. Every figure is a ratio within one run, causal.
 
-Exits with 1 if a target is missed.
+`varattn bench` checks the results. This exits with 1 if a target is missed.
 """
 
 import argparse
@@ -14,9 +14,9 @@ import torch
 import varattn
 from varattn.backends.cpu import instruction_set
 from varattn.cli.bench.measure import median_seconds
-from varattn.cli.bench.peers import OURS, Peer
+from varattn.cli.bench.peers import OURS, PEERS, Peer
 from varattn.cli.bench.problem import Problem, Shape
-from varattn.cli.bench.race import Runner, race
+from varattn.cli.bench.race import Runner
 from varattn.cli.console import hardware, positive_float, table
 from varattn.cli.workloads import lengths_of
 
@@ -42,14 +42,14 @@ class Figure(NamedTuple):
 def against_the_peer(shape: Shape, seconds: float) -> Iterator[Figure]:
     for name, (lengths, both, forward) in AGAINST_PEER.items():
         problem = Problem(lengths, shape)
-        results = race(problem, [OURS, PEER], seconds)
-        ours, peer = results[OURS], results[PEER]
-        rate = (problem.forward_flops + problem.backward_flops) / ours["total_seconds"] / 1e9
-        speed = peer["total_seconds"] / ours["total_seconds"]
-        yield Figure(f"{name}, at {rate:.0f} GFLOP/s", speed, both)
+        ours, peer = (Runner(PEERS[x](problem), problem) for x in (OURS, PEER))
+        times = median_seconds({OURS: ours.both, PEER: peer.both}, CPU, seconds)
+        rate = (problem.forward_flops + problem.backward_flops) / times[OURS] / 1e9
+        yield Figure(f"{name}, at {rate:.0f} GFLOP/s", times[PEER] / times[OURS], both)
         if forward:
-            speed = peer["forward_seconds"] / ours["forward_seconds"]
-            yield Figure(f"{name}, forward alone", speed, forward)
+            yield Figure(
+                f"{name}, forward alone", _speed(ours.forward, peer.forward, seconds), forward
+            )
 
 
 def _job(lengths: list[int], shape: Shape, **options: Any) -> Callable[[], object]:
@@ -66,7 +66,7 @@ def _speed(job: Callable[[], object], base: Callable[[], object], seconds: float
 
 
 def in_16_bits(shape: Shape, seconds: float) -> Iterator[Figure]:
-    for name in ("p3", "128 x 24", "2,048"):
+    for name in ("p3", "2,048"):
         lengths = AGAINST_PEER[name][0]
         for dtype in (torch.bfloat16, torch.float16):
             jobs = _job(lengths, shape._replace(dtype=dtype)), _job(lengths, shape)

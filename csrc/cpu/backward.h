@@ -45,6 +45,7 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
 
   const Tensor out(p.out, p.dtype, p.value_size);
   for (int r = panel.begin; r < panel.end; ++r) {
+    rows.prefetch_after(out, r);
     out.read(rows.token[r], rows.head[r], s.staging);
     Vec products = {};
     for (int d = 0; d < p.value_size; d += kLanes) {
@@ -130,6 +131,7 @@ inline void backward(const Params& p, const Task& task, float* scratch) {
   }
   const Tensor dq(p.dq, p.dtype, p.head_size);
   for (int r = 0; r < rows.count; ++r) {
+    rows.prefetch_after(dq, r);
     dq.write(rows.token[r], rows.head[r], s.dq + r * q_pitch, p.scale);
   }
 }

@@ -77,6 +77,7 @@ inline void finish_rows(const TaskRows& rows, const ForwardScratch& s) {
     const bool empty = s.row_sum[r] == 0;
     const float top = empty ? 0 : s.row_max[r], log_sum = __builtin_log2f(s.row_sum[r]);
     if (empty) fill(s.out + r * pitch, pitch / kLanes, 0);
+    rows.prefetch_after(out, r);
     out.write(rows.token[r], rows.head[r], s.out + r * pitch, empty ? 0 : 1 / s.row_sum[r]);
     p.lse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]] = top * p.scale + log_sum * kLn2;
     p.row_max[rows.first_stat + r] = top;

@@ -25,8 +25,9 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
   const float* a = p.a + m0 * a_m + depth.begin * a_k;
   const float* b = p.b + depth.begin * b_pitch + n0 * kLanes;
   Vec sum[M][N] = {};
-  int k = depth.size();
-  do {
+  if (depth.empty()) __builtin_unreachable();
+#pragma GCC unroll 4
+  for (int k = depth.size(); k > 0; --k) {
     Vec row[N];
 #pragma GCC unroll 4
     for (int n = 0; n < N; ++n) row[n] = load(b + n * kLanes);
@@ -38,7 +39,7 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
     }
     a += a_k;
     b += b_pitch;
-  } while (--k);
+  }
 
   float* c = p.c + m0 * c_pitch + n0 * kLanes;
   if (p.add) {

@@ -6,6 +6,8 @@
 
 namespace varattn::VARATTN_ISA {
 
+constexpr int kRowsAhead = 6;  // of those being read or written, to prefetch
+
 VARATTN_INLINE int vectors_for(int floats) { return (floats + kLanes - 1) / kLanes; }
 
 // Floats between packed rows: whole vectors, and not a power of two that would crowd cache sets.
@@ -42,6 +44,12 @@ class Tensor {
     char tail[sizeof(Vec)];
     narrow(tail, load(from + whole) * factor);
     std::memcpy(to + whole * bytes_, tail, (size_ - whole) * bytes_);
+  }
+
+  // Rows lie too far apart for the processor to see the next one coming.
+  VARATTN_INLINE void prefetch(Offset token, Offset head) const {
+    const char* row = address(token, head);
+    for (int i = 0; i < size_ * bytes_; i += 64) __builtin_prefetch(row + i);
   }
 
  private:

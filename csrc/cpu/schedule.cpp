@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "pages.h"
 #include "threads.h"
 
 namespace varattn {
@@ -74,8 +75,10 @@ Task make_task(const Params& p, const std::vector<Chunk>& chunks, Offset index,
           progress + index};
 }
 
+int element_bytes(const Params& p) { return p.dtype == Dtype::float32 ? 4 : 2; }
+
 void clear_tokens(const Params& p, const Rows& tensor, Offset elements_a_token, Range tokens) {
-  const Offset bytes = elements_a_token * (p.dtype == Dtype::float32 ? 4 : 2);
+  const Offset bytes = elements_a_token * element_bytes(p);
   std::memset(static_cast<char*>(tensor.data) + tokens.begin * bytes, 0, tokens.size() * bytes);
 }
 
@@ -128,6 +131,14 @@ void clear_unused(const Params& p, bool backward) {
   });
 }
 
+void prepare_results(const Params& p, bool backward) {
+  const auto prepare = [&](const Rows& result, const Side& side) {
+    prefer_huge_pages(result.data, side.tokens * result.token_stride * element_bytes(p));
+  };
+  prepare(backward ? p.dq : p.out, p.queries);
+  if (backward) prepare(p.dk, p.keys), prepare(p.dv, p.keys);
+}
+
 // Points at a copy, which no other Python thread can change between two readings.
 std::vector<int> pin(const int*& values, int count) {
   if (!values) return {};
@@ -156,6 +167,7 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
   const std::vector<Chunk> chunks = cut_into_chunks(p, size);
   const Offset tasks = Offset(chunks.size()) * p.kv_heads;
   std::vector<std::atomic<int>> progress(tasks);
+  prepare_results(p, backward);
 
   // Tasks are claimed in order, so the one that a task waits for is already running or done.
   std::atomic<Offset> next{0};

@@ -76,7 +76,14 @@ struct TaskRows : SharedScratch {
   void read(const Rows& tensor, int size, Range rows, float* to) const {
     const Tensor from(tensor, p.dtype, size);
     const int pitch = pitch_for(size);
-    for (int r = rows.begin; r < rows.end; ++r, to += pitch) from.read(token[r], head[r], to);
+    for (int r = rows.begin; r < rows.end; ++r, to += pitch) {
+      prefetch_after(from, r);
+      from.read(token[r], head[r], to);
+    }
+  }
+
+  VARATTN_INLINE void prefetch_after(const Tensor& tensor, int row) const {
+    if ((row += kRowsAhead) < count) tensor.prefetch(token[row], head[row]);
   }
 
   // Packs the keys and values of a block that this task sees, once for its whole group of heads.
@@ -85,6 +92,8 @@ struct TaskRows : SharedScratch {
     const int k_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
     const Range seen = overlap(block_keys, keys_of({0, count}));
     for (int j = seen.begin; j < seen.end; ++j) {
+      const int ahead = key_start + lesser(j + kRowsAhead, seen.end - 1);
+      keys.prefetch(ahead, task.kv_head), values.prefetch(ahead, task.kv_head);
       keys.read(key_start + j, task.kv_head, k + (j - block_keys.begin) * k_pitch);
       values.read(key_start + j, task.kv_head, v + (j - block_keys.begin) * v_pitch);
     }

@@ -134,7 +134,8 @@ def _recommend(ways: dict[str, dict[str, Any]], batch: int, max_length: int) -> 
         f"# Trainer, on examples cut to {max_length} tokens:",
         "collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True)",
         "# or TRL, on the same:",
-        f"args = SFTConfig(padding_free=True, max_length=None, per_device_train_batch_size={batch})",
+        "args = SFTConfig(padding_free=True, max_length=None, "
+        f"per_device_train_batch_size={batch})",
     ]
     return {"strategy": "flattening", "why": why, "lines": lines}
 
