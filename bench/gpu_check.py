@@ -29,7 +29,7 @@ _PYTEST = (
     "-p",
     "no:cacheprovider",
 )
-_NEED_MORE_PACKAGES = ("docs", "hf_trainers")  # and hold no GPU test
+_NEED_MORE_PACKAGES = ("data", "docs", "hf_trainers")  # and hold no GPU test
 _WORKERS = 12
 _UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and (triton or cuda) and every and bfloat16)"
 

@@ -9,6 +9,7 @@ import torch
 from tests.native.runner import Runner
 from tests.targets import TARGETS, target_named
 from varattn import ops
+from varattn.cli import main
 
 _HF_ON_GPU = ("batches", "generation", "training")
 
@@ -75,3 +76,9 @@ def kernel_calls():
     """A spy on the forward op. Its one argument is the Call."""
     with mock.patch.object(ops, "attend", wraps=ops.attend) as spy:
         yield spy
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `varattn` in this process, and gives its exit code, stdout and stderr."""
+    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())

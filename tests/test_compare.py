@@ -1,94 +1,100 @@
-"""`varattn compare`, and its reading of data."""
+"""`varattn compare`."""
 
 import json
 import re
+import sys
+from unittest import mock
 
 import pytest
-import tokenizers
 import transformers
 
-from tests.models import tiny
-from varattn.cli import main
-from varattn.cli.data import read_texts
-
-ROWS = [{"prompt": "a b " * n, "completion": "c\u2028é"} for n in (1, 9, 3, 40, 2)]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+from tests.models import exercises, save_with_tokenizer
+from varattn.cli import compare as module
+from varattn.cli.compare import arms, training
+from varattn.hf import plan
 
 
 @pytest.fixture
-def data(tmp_path):
-    path = tmp_path / "data.jsonl"
-    path.write_text("\n".join(LINES), encoding="utf-8")
-    return path
+def compare(command, tmp_path, monkeypatch):
+    """On a tiny model. The arms run in this process, which is quicker."""
+    monkeypatch.setattr(module, "run_arm", training.figures_or_error)
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, exercises(11))))
+    given = ("--model", save_with_tokenizer(tmp_path / "model"), "--data", tmp_path / "a.jsonl")
+    return lambda *arguments: command("compare", *given, "--learning-rate", 0.01, *arguments)
 
 
-def compare(capsys, *arguments):
-    code = main(["compare", *map(str, arguments)])
-    return code, *capsys.readouterr()
-
-
-def loss_gap(out):
-    return float(re.search(r"at any step is (\S+)\.", out)[1])
-
-
-def test_the_demo(capsys):
-    code, out, _ = compare(capsys, "--examples", 12, "--max-length", 200)
+def test_the_demo_in_real_processes(command):
+    code, out, _ = command("compare", "--examples", 12, "--max-length", 100, "--held-out", 2)
     assert code == 0
     assert len(re.findall(r"^\d+ +\d\.\d{4} #+ +\d\.\d{4} #+$", out, re.M)) == 3
-    assert loss_gap(out) < 1e-4
+    assert float(re.search(r"at any step is (\S+)\.", out)[1]) < 1e-4
 
 
-def test_a_model_folder_and_a_data_file(capsys, data, tmp_path):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2, "$": 3}, "?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$").save_pretrained(
-        tmp_path
-    )
-    tiny("llama").save_pretrained(tmp_path)
-    how = ("--examples", 4, "--batch-size", 2, "--max-length", 30, "--learning-rate", 1e-4)
-    code, out, _ = compare(capsys, "--model", tmp_path, "--data", data, *how)
-    assert code == 0
-    assert "4 of 5 examples, 62 tokens; 1 cut to 30" in out  # lengths 4, 20, 8 and 30
-    assert re.search(r"padded, sdpa +100 .*\npacked, varattn +62 ", out)
-    assert loss_gap(out) < 1e-4
+def test_the_report_is_saved_and_never_replaced_unasked(compare, tmp_path):
+    folder = tmp_path / "report"
+    how = ("--examples", 4, "--batch-size", 2, "--max-length", 12, "--arms", "packed-sdpa")
+    code, out, _ = compare(*how, "--json", "--out", folder)
+    report = json.loads(out)
+    assert (code, report["format"], report["verdict"]["agree"]) == (0, 1, True)
+    assert report == json.loads((folder / "report.json").read_text())
+    assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
+    assert "| packed, varattn | 43 |" in (folder / "report.md").read_text()  # 7, 12, 12 and 12
+    assert [x["slots"] for x in report["arms"].values()] == [48, 43, 43]
+    assert (report["data"]["held_out"], report["data"]["tokens"]) == (7, 43)
+    assert all(x["peak_bytes"] and x["held_out_loss"] for x in report["arms"].values())
 
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n\n"])
-def test_ordinary_variations_read_alike(data, encoding, newline):
-    data.write_bytes(newline.join([*LINES, ""]).encode(encoding))
-    assert read_texts(data) == [row["prompt"] + row["completion"] for row in ROWS]
+    code, _, err = compare("--out", folder)
+    assert (code, "exists already" in err) == (2, True)
+    assert report == json.loads((folder / "report.json").read_text())
+    assert compare("--out", folder, "--overwrite")[0] == 0
+    assert report != json.loads((folder / "report.json").read_text())
 
 
 @pytest.mark.parametrize(
-    ("second_line", "words"),
-    [
-        (b'{"prompt": "a"', "line 2: not JSON"),
-        (b"[1]", "line 2: found a list"),
-        (b'{"prompt": "a"}', 'line 2: no "completion"'),
-        (b'{"prompt": null, "completion": "a"}', 'line 2: "prompt" is null'),
-        (
-            b'{"prompt": "", "completion": ""}',
-            "line 2: the prompt and the completion are both empty",
-        ),
-        (b'{"prompt": "\\ud83d", "completion": "a"}', "line 2: the text holds half"),
-        (b'{"prompt": "\xe9", "completion": "a"}', "line 2: not valid UTF-8"),
-    ],
+    "how", [("--lora", 2), ("--dtype", "bfloat16"), ("--dtype", "float16", "--lora", 2)], ids=str
 )
-def test_a_bad_row_gets_one_line(capsys, data, second_line, words):
-    data.write_bytes(LINES[0].encode() + b"\n" + second_line)
-    code, _, err = compare(capsys, "--data", data)
-    assert (code, err.count("\n")) == (2, 1)
-    assert f"{data}, {words}" in err
+def test_options_change_the_run_and_the_arms_still_agree(compare, how):
+    plain, changed = (json.loads(compare("--steps", 3, "--json", *x)[1]) for x in ((), how))
+    assert changed["verdict"]["agree"]
+    assert changed["arms"]["padded"]["losses"] != plain["arms"]["padded"]["losses"]
 
 
-def test_other_mistakes(capsys, tmp_path):
-    (tmp_path / "empty").touch()
-    assert "No such file" in compare(capsys, "--data", tmp_path / "none")[2]
-    assert "has no examples" in compare(capsys, "--data", tmp_path / "empty")[2]
-    assert "cannot use the model" in compare(capsys, "--model", tmp_path)[2]
-    transformers.BloomConfig().save_pretrained(tmp_path)
-    assert "bloom is not known" in compare(capsys, "--model", tmp_path)[2]
+def test_more_steps_than_examples_go_round_again(compare):
+    report = json.loads(compare("--examples", 4, "--steps", 5, "--json")[1])
+    losses = report["arms"]["varattn"]["losses"]
+    assert (len(losses), losses) == (5, sorted(losses, reverse=True))
+
+
+def test_control_documents_that_leak_make_the_curves_disagree(compare, monkeypatch):
+    monkeypatch.setattr(plan, "with_row_starts", lambda cu, *_: cu[[0, -1]])
+    code, out, _ = compare()
+    assert (code, "DISAGREE" in out) == (1, True)
+
+
+def test_an_arm_that_fails_or_is_killed(compare, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "padded", mock.Mock(side_effect=MemoryError("no room")))
+    code, out, _ = compare("--out", tmp_path / "report")
+    assert (code, "padded failed: MemoryError" in out, "packed, varattn" in out) == (1, True, True)
+    monkeypatch.setattr(arms.subprocess, "run", lambda *_, **__: mock.Mock(returncode=-9))
+    assert "out of memory" in arms.run_arm("padded", arms.Job(None, "", 0, 0, 0, [], []))["error"]
+
+
+def test_mistakes_get_one_line(compare, command, tmp_path, monkeypatch):
+    def told(run, *arguments):
+        code, _, err = run(*arguments)
+        assert code == 2
+        return err.splitlines()[-1]
+
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 64]}')
+    assert "No such file" in told(command, "compare", "--data", tmp_path / "none")
+    assert "cannot use the tokenizer" in told(command, "compare", "--model", tmp_path)
+    assert "are for --data" in told(command, "compare", "--columns", "a")
+    assert "needs flash_attn" in told(compare, "--arms", "flash-attn")
+    assert "token id 64" in told(compare, "--data", tmp_path / "ids.jsonl")
+    assert "not finite" in told(compare, "--learning-rate", 1e38)
+    bloom = transformers.BloomConfig(vocab_size=64, hidden_size=8, n_layer=1, n_head=1)
+    transformers.BloomForCausalLM(bloom).save_pretrained(tmp_path / "model")
+    assert "attention code of its own" in told(compare)
     with pytest.raises(SystemExit):
-        compare(capsys, "--batch-size", 0)
-    assert "--batch-size: '0' is not a whole number" in capsys.readouterr().err
+        compare("--batch-size", 0)

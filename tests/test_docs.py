@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +14,15 @@ import datasets
 import pytest
 import torch
 
-from tests.models import exercises, save_with_tokenizer
+from tests.models import exercises, save_with_tokenizer, tiny
 from varattn import backends
+from varattn.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["api.md", "transformers.md"])
+@pytest.mark.parametrize("page", ["api.md", "flash-attn.md", "transformers.md"])
 def test_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     assert examples
@@ -48,6 +50,29 @@ def test_recipes_in_python(recipes, monkeypatch):
         with mock.patch.object(backends, "choose", wraps=backends.choose) as kernel:
             exec(start + recipe, {})
         assert kernel.called, recipe
+
+
+def test_the_readmes_example(recipes):
+    """Its token ids are SmolLM2's, so the tiny model gets as many."""
+    tiny("llama", vocab_size=49152).save_pretrained("HuggingFaceTB/SmolLM2-135M")
+    exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1], names := {})
+    assert all(weight.grad is not None for weight in names["model"].parameters())
+
+
+def test_every_command_in_the_manual_parses(monkeypatch):
+    for name in ("doctor", "profile", "compare", "bench"):
+        monkeypatch.setattr(f"varattn.cli.{name}.run", lambda options, name=name: name)
+    lines = [x for page in PAGES for x in re.findall(r"^varattn \w+.*", shell_of(page), re.M)]
+    assert {main(shlex.split(x, comments=True)[1:]) for x in lines} == {
+        "doctor",
+        "profile",
+        "compare",
+        "bench",
+    }
+
+
+def shell_of(page):
+    return "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).replace("\\\n", "")
 
 
 def test_recipes_in_a_shell(recipes):

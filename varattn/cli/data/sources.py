@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import csv
 import gzip
 import importlib
 import io
@@ -44,7 +45,7 @@ def rows_of(
                 yield from table_rows(source, text, suffix, columns, skipped)
             else:
                 yield from json_rows(source, text, columns)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, UnicodeError, csv.Error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise UsageError(f"cannot read {source}: {cause}") from error
 

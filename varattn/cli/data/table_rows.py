@@ -69,11 +69,18 @@ def _header(
         ways = [(delimiter, cells) for delimiter, cells in ways if columns.among(cells)]
         # One column reads alike with every delimiter. Take one that its rows do not break.
         ways.sort(key=lambda way: (-len(way[1]), not _fits(head[index + 1 :], *way)))
-        if ways:
+        if ways and not _is_data(head[:index], *ways[0], columns):
             return index, *ways[0]
     line = next(line for line in head if line.strip())
     cells = max((next(csv.reader([line], delimiter=x)) for x in delimiters), key=len)
     raise UsageError(f"{source}, line {head.index(line) + 1}: {columns.missing(cells)}")
+
+
+def _is_data(above: list[str], delimiter: str, cells: list[str], columns: Columns) -> bool:
+    """One cell that says "text", below a row as wide and as full, is a value and not a name."""
+    rows = (next(csv.reader([line], delimiter=delimiter), []) for line in above)
+    one_name = len(columns.among(cells) or ()) == 1 < len(cells)
+    return one_name and any(len(row) == len(cells) and all(row) for row in rows)
 
 
 def _fits(lines: Iterable[str], delimiter: str, header: list[str]) -> bool:
