@@ -93,7 +93,8 @@ def _lacking(
     """Arguments that a packed batch is better with. `names` are those that may still be given."""
     if any(given.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
         return {}
-    (cu, ids, _), added = noted.documents, {}
+    cu, ids, _ = noted.documents
+    added: dict[str, Tensor] = {}
     images = given.get("pixel_values") is not None
     if cu is None and (ids is None or not images):
         return added

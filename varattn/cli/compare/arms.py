@@ -1,7 +1,6 @@
 """Runs each arm of a comparison in a process of its own, so that its peak memory is its own."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -42,7 +41,7 @@ def run_arm(name: str, job: Job) -> dict[str, Any]:
         given.write_text(json.dumps(job))
         command = [sys.executable, "-m", "varattn.cli.compare.training", name, given, answer]
         # Whatever a model's code prints must not get into our JSON.
-        code = subprocess.run(list(map(os.fspath, command)), stdout=2).returncode
+        code = subprocess.run(list(map(str, command)), stdout=2).returncode
         if answer.exists():
             return json.loads(answer.read_text())
     killed = "; it may have run out of memory, so try a smaller --batch-size" * (code == -9)
