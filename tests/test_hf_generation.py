@@ -39,7 +39,13 @@ def generate(model, batch, **how):
 )
 def test_left_padded_prompts(models, kernel_calls, how):
     batch = padded(examples([11, 4, 3]), "left")
-    (want, want_logits), (got, logits) = (generate(model, batch, **how) for model in models)
+    try:
+        want, want_logits = generate(models[0], batch, **how)
+    except TypeError:  # transformers 5.17 cannot give chunks a static cache, with any attention
+        with pytest.raises(TypeError, match="create_chunked_causal_mask"):
+            generate(models[1], batch, **how)
+        return
+    got, logits = generate(models[1], batch, **how)
     assert torch.equal(got, want)
     assert_close(logits, want_logits)
     passes = 8 if "use_cache" in how else 3 if "prefill_chunk_size" in how else 1

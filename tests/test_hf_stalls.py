@@ -10,7 +10,7 @@ import transformers
 from bench.models import tiny
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, gradients, padded, with_labels
-from varattn.hf import plan, support
+from varattn.hf import closures, plan, support
 
 PACKS = [[9, 20], [3, 4, 11], [5, 6, 7, 8, 9], [30, 2, 1, 2], [14, 3, 3], [2] * 11, [8, 25]]
 
@@ -97,7 +97,7 @@ def test_training_compiles_whole_and_new_packs_compile_nothing(kind, form, check
             mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
         ):
             got = gradients(ours, COLLATORS[form](rows))
-        assert cut.call_count == {"ids": 1, "boundaries": 0, "padded": 1}[form]
+        assert cut.call_count == (form != "boundaries" and closures._TRACEABLE)  # or it is dense
         assert_close(got, gradients(eager, with_labels(rows)))
 
 

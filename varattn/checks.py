@@ -61,7 +61,7 @@ def describe_call(
 
     # On a GPU a short pack waits on Python, so the usual call skips what checks it can.
     left = right = UNBOUNDED
-    if options.window_size is not NO_WINDOW:
+    if torch.compiler.is_compiling() or options.window_size is not NO_WINDOW:
         left, right = _window(options.window_size)
     if require_flag("causal", causal):
         right = 0

@@ -107,6 +107,8 @@ def tiny_model(config: Any, attention: str, family: str = CAUSAL) -> Any:
 def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
     depth = next((fields[name] for name in _DEPTHS if isinstance(fields.get(name), int)), None)
     small = {name: _shrunk_value(name, value, depth) for name, value in fields.items()}
+    if small.get("model_type") == "":  # DBRX's parts refuse these in older transformers
+        small = {k: v for k, v in small.items() if k not in ("_name_or_path", "output_attentions")}
     small.pop("per_layer_config", None)  # it numbers the layers, and is worked out again
     if "_vl_" in str(small.get("model_type")) and "rope_parameters" in small:
         small["rope_parameters"] = {

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from varattn.hf import support
 from varattn.hf.carrier import Carrier
+from varattn.hf.closures import are_readable
 from varattn.hf.documents import Documents, documents_in, starts_of
 from varattn.hf.plan import plan_ahead
 from varattn.hf.screening import screen
@@ -101,7 +102,8 @@ def _lacking(
     ones = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
     # With no mask, transformers looks for documents itself. That waits for the device, and puts the
     # first document's images into the others.
-    if "attention_mask" in names and (images or not torch.compiler.is_compiling()):
+    harmless = torch.compiler.is_compiling() and are_readable() and not images
+    if "attention_mask" in names and not harmless:
         noted.filler = added["attention_mask"] = ones
     if "position_ids" in names and given.get("position_ids") is None and not images:
         slot = torch.arange(tokens.shape[1], device=tokens.device)

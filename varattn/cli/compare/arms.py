@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Batch = list[list[int]]
+# `python -m` would look in the current folder first, which may be a clone with no built kernel.
+_START = "import sys; sys.path[:] = {!r}; from varattn.cli.compare.training import main; main()"
 
 
 class Arm(NamedTuple):
@@ -39,7 +41,7 @@ def run_arm(name: str, job: Job) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         given, answer = Path(folder, "job.json"), Path(folder, "result.json")
         given.write_text(json.dumps(job))
-        command = [sys.executable, "-m", "varattn.cli.compare.training", name, given, answer]
+        command = [sys.executable, "-c", _START.format(sys.path), name, given, answer]
         # Whatever a model's code prints must not get into our JSON.
         code = subprocess.run(list(map(str, command)), stdout=2).returncode
         if answer.exists():

@@ -1,4 +1,4 @@
-"""One arm of a comparison. `arms.run_arm` runs this module as a program."""
+"""One arm of a comparison. `arms.run_arm` runs `main` in a new process."""
 
 import contextlib
 import json
@@ -144,7 +144,7 @@ def figures_or_error(name: str, job: Job) -> dict[str, Any]:
         return {"error": f"{type(error).__name__}: {first_line(error)}", "usage": False}
 
 
-if __name__ == "__main__":
+def main() -> None:
     arm, given, answer = sys.argv[1:]
     with contextlib.suppress(KeyboardInterrupt):  # the parent has had it too
         result = figures_or_error(arm, Job(*json.loads(Path(given).read_text())))
