@@ -120,6 +120,10 @@ def test_a_model_with_chunks_that_drops_position_ids(boundaries):
     eager, ours = pair("llama4_text", **changes)
     rows = examples([9, 20, 7])
     batch = flattened(rows, return_flash_attn_kwargs=boundaries)
+    if not closures._TRACEABLE:
+        with pytest.raises(RuntimeError, match="cannot read this chunked mask"):
+            torch.compile(ours, backend="eager", fullgraph=True)(**batch)
+        return
     assert_close(compile_whole(ours, "eager")(**batch).logits[0], batches.one_by_one(eager, rows))
 
 

@@ -30,7 +30,7 @@ def launches(case, driver):
     return [launch for launch in driver.launches[before:] if launch.name in KERNELS]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.every_tile), "sm_90"])
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.float16, 72), (torch.bfloat16, 256), (torch.float32, 64)]
 )

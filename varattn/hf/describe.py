@@ -44,6 +44,7 @@ def describe_mask(
     else:
         mask = described(*shape, device, attention_mask=attention_mask, **kwargs)
         _add_the_batch(mask)
+        _refuse_unknown_chunks(mask, kwargs.get("config"), kwargs.get("local_size"))
     return mask if torch.compiler.is_compiling() else Carrier(mask, device)
 
 
@@ -100,6 +101,17 @@ def _add_the_batch(mask: Mask) -> None:
         mask.real = mask.real if noted.filler is None else None
     if torch.compiler.is_compiling():
         plan_ahead(mask)
+
+
+def _refuse_unknown_chunks(mask: Mask, config: Any, local_size: int | None) -> None:
+    """The dense mask would count chunks from the row's start, not from each document's."""
+    cu_seq_lens, position_ids, _ = mask.documents
+    chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    if chunked and mask.pattern is None and (cu_seq_lens is not None or position_ids is not None):
+        raise NotImplementedError(
+            "varattn cannot read this chunked mask, so it cannot start each document's chunks "
+            "afresh; pad instead of packing, or under torch.compile use torch 2.14 or newer"
+        )
 
 
 def _build(batch: int, queries: int, keys: int, **kwargs: Any) -> Any:
