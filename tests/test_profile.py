@@ -32,11 +32,8 @@ def test_every_figure_on_five_examples(profile):
         "flattening": (27, 3),
         "bfd_packing": (30, 2),  # 10, 7 + 3, 5 + 2
     }
-    assert (
-        ways["flattening"]["speed_up_bound"]
-        == ways["pad_to_longest"]["padded_over_real"]
-        == 39 / 27
-    )
+    assert ways["flattening"]["speed_up_bound"] == 39 / 27
+    assert ways["pad_to_longest"]["padded_over_real"] == 34 / 22  # over the whole batches
     assert (
         ways["bfd_packing"]["examples_a_step"],
         ways["pad_to_max_length"]["wasted_share"],

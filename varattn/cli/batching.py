@@ -21,14 +21,14 @@ def costs(lengths: Lengths, batch: int, max_length: int) -> dict[str, Cost]:
     steps, rows = -(-len(lengths) // batch), _packed_rows(lengths, max_length)
     return {
         "pad_to_max_length": Cost(len(lengths) * max_length, steps),
-        "pad_to_longest": Cost(_padded_slots(lengths, batch), steps),
-        "length_grouping": Cost(_padded_slots(_grouped(lengths, batch), batch), steps),
+        "pad_to_longest": Cost(padded_slots(lengths, batch), steps),
+        "length_grouping": Cost(padded_slots(_grouped(lengths, batch), batch), steps),
         "flattening": Cost(int(lengths.sum()), steps),
         "bfd_packing": Cost(rows * max_length, -(-rows // batch)),
     }
 
 
-def _padded_slots(lengths: Lengths, batch: int) -> int:
+def padded_slots(lengths: Lengths, batch: int) -> int:
     starts = np.arange(0, len(lengths), batch)
     return int(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
 

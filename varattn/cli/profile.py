@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from varattn.cli import data
-from varattn.cli.batching import Lengths, costs
+from varattn.cli.batching import Lengths, costs, padded_slots
 from varattn.cli.console import UsageError, note, positive_int, require, require_room, table
 
 _FORMAT = 1  # of the JSON
@@ -93,6 +93,9 @@ def analyse(lengths: Lengths, batch: int, max_length: int) -> dict[str, Any]:
         }
         for name, cost in found.items()
     }
+    # A short last batch would make this depend on where the file happens to end.
+    whole = kept[: len(kept) // batch * batch or None]
+    ways["pad_to_longest"]["padded_over_real"] = padded_slots(whole, batch) / int(whole.sum())
     octaves = np.bincount(np.frexp(lengths)[1] - 1)
     return {
         "batch_size": batch,

@@ -11,11 +11,9 @@ NAME = "varattn"
 _SAFE_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "mlp")
 # Their files use the attention interface, but not in the model that bears the name.
 _HALF_CONVERTED = ("git", "sam_vision_model")
-# Signs of cross-attention, images and sound. Some vision configs have a stray vocab_size.
-_NOT_PLAIN_TEXT = (
-    *("is_encoder_decoder", "add_cross_attention"),
-    *("image_size", "patch_size", "num_channels", "num_mel_bins", "conv_dim"),
-)
+_CROSS_ATTENTION = ("is_encoder_decoder", "add_cross_attention")
+# Some configs for images and sound have a stray vocab_size.
+_OTHER_MEDIA = ("image_size", "patch_size", "num_channels", "num_mel_bins", "conv_dim")
 
 warned: set[str] = set()
 
@@ -45,7 +43,8 @@ def may_be_packed(config: Any) -> bool:
     """
     if config is None:
         return True
-    return is_text(config) and not any(getattr(config, x, False) for x in _NOT_PLAIN_TEXT)
+    signs = _CROSS_ATTENTION if is_checked(config) else _CROSS_ATTENTION + _OTHER_MEDIA
+    return is_text(config) and not any(getattr(config, x, False) for x in signs)
 
 
 def pools_rows(model: Any) -> bool:
