@@ -17,6 +17,7 @@ from torch import Tensor
 from varattn import backends, reference
 from varattn.attention import varlen_attention
 from varattn.checks import Options, describe_call
+from varattn.cli.bench.problem import allowed_error
 from varattn.cli.console import default_device, first_line, hardware, note, table, versions
 
 _FORMAT = 1  # of the JSON
@@ -96,8 +97,7 @@ def _examine(name: str) -> dict[str, Any]:
     detail = "largest errors: " + ", ".join(f"{x} {e:.0e}" for x, e in found["errors"].items())
     if name == "cpu":
         detail = f"{backends.cpu.instruction_set()}; {detail}"
-    # Rounding to the dtype gives a quarter of this. A leak or a lost key gives far more.
-    right = all(error <= 2 * torch.finfo(x).eps + 2e-5 for x, error in errors.items())
+    right = all(error <= allowed_error(x) for x, error in errors.items())
     return found | {"status": "ok" if right else "wrong", "detail": detail}
 
 

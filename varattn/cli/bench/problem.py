@@ -27,6 +27,11 @@ class WrongResult(Exception):
     pass
 
 
+def allowed_error(dtype: torch.dtype) -> float:
+    """Rounding to the dtype gives a quarter of this. A leak or a lost key gives far more."""
+    return 2 * torch.finfo(dtype).eps + 2e-5
+
+
 class Problem:
     def __init__(self, lengths: Sequence[int], shape: Shape) -> None:
         self.lengths, self.shape, self.longest = list(lengths), shape, max(lengths)
@@ -56,8 +61,7 @@ class Problem:
 
     def check(self, results: Sequence[Tensor]) -> None:
         """Raise unless out, dQ, dK and dV are finite, and the last key head's match float64's."""
-        # Rounding to the dtype gives a quarter of this. A leak or a lost key gives far more.
-        tolerance = 2 * torch.finfo(self.shape.dtype).eps + 2e-5
+        tolerance = allowed_error(self.shape.dtype)
         if self.shape.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             tolerance = max(tolerance, 4e-3)
         for name, got, want in zip(_RESULTS, results, self._truth, strict=True):
