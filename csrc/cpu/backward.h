@@ -3,13 +3,13 @@
 //   dV += P' dO    dK += dS' Q    dQ += dS K
 #pragma once
 
-#include "tile.h"
+#include "walk.h"
 
 namespace varattn::VARATTN_ISA {
 
 struct BackwardScratch {
   SharedScratch shared;
-  float *q, *q_panels, *dq, *dout, *dout_panels;  // rows x pitch each
+  float *q, *q_panels, *dq, *dout, *dout_panels;
   float *row_max, *log_sum, *delta;
   float *dk, *dv;  // this task's share of one key block
   float *p, *ds, *bend;
@@ -18,18 +18,18 @@ struct BackwardScratch {
   BackwardScratch(Arena& arena, const Params& call, int rows)
       : shared(arena, call, rows),
         q(arena.take(rows * pitch_for(call.head_size))),
-        q_panels(arena.take(rows * pitch_for(call.head_size))),
+        q_panels(arena.take(panel_floats(rows, call.head_size))),
         dq(arena.take(rows * pitch_for(call.head_size))),
         dout(arena.take(rows * pitch_for(call.value_size))),
-        dout_panels(arena.take(rows * pitch_for(call.value_size))),
+        dout_panels(arena.take(panel_floats(rows, call.value_size))),
         row_max(arena.take(rows)),
         log_sum(arena.take(rows)),
         delta(arena.take(rows)),
         dk(arena.take(kKeyBlock * pitch_for(call.head_size))),
         dv(arena.take(kKeyBlock * pitch_for(call.value_size))),
-        p(arena.take(kKeyBlock * kPanel)),
-        ds(arena.take(kKeyBlock * kPanel)),
-        bend(arena.take(kKeyBlock * kPanel)),
+        p(arena.take(kKeyBlock * kPanelPitch)),
+        ds(arena.take(kKeyBlock * kPanelPitch)),
+        bend(arena.take(kKeyBlock * kPanelPitch)),
         staging(arena.take(greater(call.head_size, call.value_size))) {}
 };
 
@@ -38,9 +38,11 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
   const int q_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
   const int q_at = panel.begin * q_pitch, v_at = panel.begin * v_pitch;
   rows.read(p.q, p.head_size, panel, s.q + q_at);
-  transpose_rows(s.q + q_at, panel.size(), p.head_size, s.q_panels + q_at);
+  transpose_rows(s.q + q_at, panel.size(), p.head_size,
+                 s.q_panels + panel_floats(panel.begin, p.head_size));
   rows.read(p.dout, p.value_size, panel, s.dout + v_at);
-  transpose_rows(s.dout + v_at, panel.size(), p.value_size, s.dout_panels + v_at);
+  transpose_rows(s.dout + v_at, panel.size(), p.value_size,
+                 s.dout_panels + panel_floats(panel.begin, p.value_size));
   fill(s.dq + q_at, panel.size() * q_pitch / kLanes, 0);
 
   const Tensor out(p.out, p.dtype, p.value_size);
@@ -102,38 +104,64 @@ inline void hand_on(const TaskRows& rows, int index, float* share, int size, con
   }
 }
 
-inline void backward(const Params& p, const Task& task, float* scratch) {
-  Arena arena(scratch);
-  const BackwardScratch s(arena, p, whole_panels(task.rows.size()));
-  const TaskRows rows(s.shared, p, task);
+struct BackwardPass {
+  const Params& p;
+  const TaskRows& rows;
+  const BackwardScratch& s;
   const int q_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
 
-  for (int r = 0; r < rows.count; r += kPanel) start_panel(rows, rows.panel(r), s);
-  for (int index = task.blocks.begin; index < task.blocks.end; ++index) {
+  void expect_inputs(Range panel) const {
+    rows.expect_rows(Prefetcher::kQ, p.q, p.head_size, panel);
+    rows.expect_rows(Prefetcher::kDout, p.dout, p.value_size, panel);
+    rows.expect_rows(Prefetcher::kOut, p.out, p.value_size, panel);
+  }
+
+  void expect_result(Range panel) const {
+    rows.expect_rows(Prefetcher::kResult, p.dq, p.head_size, panel);
+  }
+
+  void start(Range panel) const { start_panel(rows, panel, s); }
+
+  void finish(Range panel) const {
+    const Tensor dq(p.dq, p.dtype, p.head_size);
+    for (int r = panel.begin; r < panel.end; ++r) {
+      rows.prefetch_after(dq, r);
+      dq.write(rows.token[r], rows.head[r], s.dq + r * q_pitch, p.scale);
+    }
+  }
+
+  void start_block(int index) const {
     const Range block = rows.block(index);
-    rows.pack(block);
     fill(s.dk, block.size() * q_pitch / kLanes, 0);
     fill(s.dv, block.size() * v_pitch / kLanes, 0);
-    for (int r = 0; r < rows.count; r += kPanel) {
-      const Tile tile(rows, rows.panel(r), block);
-      if (tile.keys.empty()) continue;
-      tile.dot(rows.k, s.q_panels + r * q_pitch, p.head_size, s.p);
-      tile.dot(rows.v, s.dout_panels + r * v_pitch, p.value_size, s.ds);
-      for (int lane = 0; lane < tile.rows; lane += kLanes) differentiate_softmax({tile, lane}, s);
-      tile.add_to_keys(s.p, s.dout + r * v_pitch, p.value_size, s.dv);
-      tile.add_to_keys(s.ds, s.q + r * q_pitch, p.head_size, s.dk);
-      tile.add_to_rows(s.ds, rows.k, p.head_size, s.dq + r * q_pitch);
-    }
+    rows.expect_keys(Prefetcher::kDk, {p.dk_sum, Dtype::float32, p.head_size}, block);
+    rows.expect_keys(Prefetcher::kDv, {p.dv_sum, Dtype::float32, p.value_size}, block);
+  }
+
+  void finish_block(int index) const {
+    const Task& task = rows.task;
     if (index >= task.shared_from) wait_until_past(*task.progress_before, index);
     hand_on(rows, index, s.dk, p.head_size, p.dk_sum, p.dk, p.scale, s.staging);
     hand_on(rows, index, s.dv, p.value_size, p.dv_sum, p.dv, 1, s.staging);
     task.progress->store(index + 1, std::memory_order_release);
   }
-  const Tensor dq(p.dq, p.dtype, p.head_size);
-  for (int r = 0; r < rows.count; ++r) {
-    rows.prefetch_after(dq, r);
-    dq.write(rows.token[r], rows.head[r], s.dq + r * q_pitch, p.scale);
+
+  void meet(const Tile& tile) const {
+    const int r = tile.first_row;
+    tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.p);
+    tile.dot(rows.v, s.dout_panels + panel_floats(r, p.value_size), p.value_size, s.ds);
+    for (int lane = 0; lane < tile.rows; lane += kLanes) differentiate_softmax({tile, lane}, s);
+    tile.add_to_keys(s.p, s.dout + r * v_pitch, p.value_size, s.dv);
+    tile.add_to_keys(s.ds, s.q + r * q_pitch, p.head_size, s.dk);
+    tile.add_to_rows(s.ds, rows.k, p.head_size, s.dq + r * q_pitch);
   }
+};
+
+inline void backward(const Params& p, const Task& task, float* scratch) {
+  Arena arena(scratch);
+  const BackwardScratch s(arena, p, whole_panels(task.rows.size()));
+  const TaskRows rows(s.shared, p, task);
+  walk(rows, BackwardPass{p, rows, s});
 }
 
 }  // namespace varattn::VARATTN_ISA

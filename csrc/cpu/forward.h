@@ -1,36 +1,35 @@
 // The forward pass of one task: an online softmax over its key blocks.
 #pragma once
 
-#include "tile.h"
+#include "walk.h"
 
 namespace varattn::VARATTN_ISA {
 
 struct ForwardScratch {
   SharedScratch shared;
-  float* q_panels;  // for each panel, (pitch, kPanel)
-  float* out;       // (rows, pitch), not yet divided by row_sum
+  float* q_panels;
+  float* out;  // (rows, pitch), not yet divided by row_sum
   float *row_max, *row_sum;
   float *staging, *cells, *shrink;
 
   ForwardScratch(Arena& arena, const Params& p, int rows)
       : shared(arena, p, rows),
-        q_panels(arena.take(rows * pitch_for(p.head_size))),
+        q_panels(arena.take(panel_floats(rows, p.head_size))),
         out(arena.take(rows * pitch_for(p.value_size))),
         row_max(arena.take(rows)),
         row_sum(arena.take(rows)),
         staging(arena.take(kLanes * pitch_for(p.head_size))),
-        cells(arena.take(kKeyBlock * kPanel)),
+        cells(arena.take(kKeyBlock * kPanelPitch)),
         shrink(arena.take(kPanel)) {}
 };
 
-inline void start_rows(const TaskRows& rows, const ForwardScratch& s) {
+inline void start_panel(const TaskRows& rows, Range panel, const ForwardScratch& s) {
   const Params& p = rows.p;
-  const int pitch = pitch_for(p.head_size);
-  for (int r = 0; r < rows.count; r += kLanes) {
-    const Range some{r, lesser(r + kLanes, rows.count)};
+  float* const q_panel = s.q_panels + panel_floats(panel.begin, p.head_size);
+  for (int r = panel.begin; r < panel.end; r += kLanes) {
+    const Range some{r, lesser(r + kLanes, panel.end)};
     rows.read(p.q, p.head_size, some, s.staging);
-    float* panel = s.q_panels + r / kPanel * kPanel * pitch;
-    transpose_rows(s.staging, some.size(), p.head_size, panel + r % kPanel);
+    transpose_rows(s.staging, some.size(), p.head_size, q_panel + r - panel.begin);
 
     // A sink is the softmax's first term. A finite maximum keeps -inf minus it from being NaN.
     Vec sink = splat(-kInfinity);
@@ -39,7 +38,8 @@ inline void start_rows(const TaskRows& rows, const ForwardScratch& s) {
     store(s.row_max + r, top);
     store(s.row_sum + r, exp2((sink - top) * rows.to_log2));
   }
-  fill(s.out, rows.count * pitch_for(p.value_size) / kLanes, 0);
+  const int pitch = pitch_for(p.value_size);
+  fill(s.out + panel.begin * pitch, panel.size() * pitch / kLanes, 0);
 }
 
 // Turns a column's q.k into unnormalised probabilities, and brings its rows' maximum and sum up to date.
@@ -69,11 +69,11 @@ VARATTN_INLINE void update_softmax(const Column column, const ForwardScratch& s)
   column.clear_unseen(cells);
 }
 
-inline void finish_rows(const TaskRows& rows, const ForwardScratch& s) {
+inline void finish_panel(const TaskRows& rows, Range panel, const ForwardScratch& s) {
   const Params& p = rows.p;
   const Tensor out(p.out, p.dtype, p.value_size);
   const int pitch = pitch_for(p.value_size);
-  for (int r = 0; r < rows.count; ++r) {
+  for (int r = panel.begin; r < panel.end; ++r) {
     const bool empty = s.row_sum[r] == 0;
     const float top = empty ? 0 : s.row_max[r], log_sum = __builtin_log2f(s.row_sum[r]);
     if (empty) fill(s.out + r * pitch, pitch / kLanes, 0);
@@ -85,25 +85,37 @@ inline void finish_rows(const TaskRows& rows, const ForwardScratch& s) {
   }
 }
 
+struct ForwardPass {
+  const Params& p;
+  const TaskRows& rows;
+  const ForwardScratch& s;
+
+  void expect_inputs(Range panel) const {
+    rows.expect_rows(Prefetcher::kQ, p.q, p.head_size, panel);
+  }
+
+  void expect_result(Range panel) const {
+    rows.expect_rows(Prefetcher::kResult, p.out, p.value_size, panel);
+  }
+
+  void start(Range panel) const { start_panel(rows, panel, s); }
+  void finish(Range panel) const { finish_panel(rows, panel, s); }
+  void start_block(int) const {}
+  void finish_block(int) const {}
+
+  void meet(const Tile& tile) const {
+    const int r = tile.first_row;
+    tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.cells);
+    for (int lane = 0; lane < tile.rows; lane += kLanes) update_softmax({tile, lane}, s);
+    tile.add_to_rows(s.cells, rows.v, p.value_size, s.out + r * pitch_for(p.value_size), s.shrink);
+  }
+};
+
 inline void forward(const Params& p, const Task& task, float* scratch) {
   Arena arena(scratch);
   const ForwardScratch s(arena, p, whole_panels(task.rows.size()));
   const TaskRows rows(s.shared, p, task);
-  const int q_pitch = pitch_for(p.head_size), out_pitch = pitch_for(p.value_size);
-
-  start_rows(rows, s);
-  for (int index = task.blocks.begin; index < task.blocks.end; ++index) {
-    const Range block = rows.block(index);
-    rows.pack(block);
-    for (int r = 0; r < rows.count; r += kPanel) {
-      const Tile tile(rows, rows.panel(r), block);
-      if (tile.keys.empty()) continue;
-      tile.dot(rows.k, s.q_panels + r * q_pitch, p.head_size, s.cells);
-      for (int lane = 0; lane < tile.rows; lane += kLanes) update_softmax({tile, lane}, s);
-      tile.add_to_rows(s.cells, rows.v, p.value_size, s.out + r * out_pitch, s.shrink);
-    }
-  }
-  finish_rows(rows, s);
+  walk(rows, ForwardPass{p, rows, s});
 }
 
 }  // namespace varattn::VARATTN_ISA

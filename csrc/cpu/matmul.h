@@ -1,6 +1,8 @@
 // The register-blocked micro-kernel behind all seven products: C[m, :] = sum over k of A[m, k] B[k, :].
 #pragma once
 
+#include "prefetch.h"
+#include "task.h"
 #include "vec.h"
 
 namespace varattn::VARATTN_ISA {
@@ -24,6 +26,10 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
   const Offset a_m = p.a_m_stride, a_k = p.a_k_stride, b_pitch = p.b_pitch, c_pitch = p.c_pitch;
   const float* a = p.a + m0 * a_m + depth.begin * a_k;
   const float* b = p.b + depth.begin * b_pitch + n0 * kLanes;
+  float* c = p.c + m0 * c_pitch + n0 * kLanes;
+#pragma GCC unroll 6
+  for (int m = 0; m < M; ++m) __builtin_prefetch(c + m * c_pitch);
+
   Vec sum[M][N] = {};
   if (depth.empty()) __builtin_unreachable();
 #pragma GCC unroll 4
@@ -41,7 +47,6 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
     b += b_pitch;
   }
 
-  float* c = p.c + m0 * c_pitch + n0 * kLanes;
   if (p.add) {
 #pragma GCC unroll 6
     for (int m = 0; m < M; ++m) {
@@ -73,15 +78,24 @@ struct Extent {
 
 // Computes C's `rows`, a strip at a time. `extent_of(strip)` trims each, so the work follows the
 // mask's diagonal in steps of a few rows. A strip with nothing to do is left as it is.
+// All strips pass over one narrow piece of B before the next, which keeps it in the nearest cache.
 template <class ExtentOf>
-VARATTN_INLINE void multiply(const Product& product, Range rows, ExtentOf extent_of) {
+VARATTN_INLINE void multiply(const Product& product, Range rows, Prefetcher& prefetcher,
+                             ExtentOf extent_of) {
   constexpr auto shapes = std::make_integer_sequence<int, kStrip * kWidth>{};
-  for (int m = rows.begin; m < rows.end; m += kStrip) {
-    const Range strip{m, lesser(m + kStrip, rows.end)};
-    const auto [depth, vectors] = extent_of(strip);
-    if (depth.empty()) continue;
-    for (int n = vectors.begin; n < vectors.end; n += kWidth) {
-      tile_of_shape(strip.size(), lesser(kWidth, vectors.end - n), shapes)(product, m, n, depth);
+  Extent extents[(kKeyBlock + kPanel) / kStrip];
+  int strips = 0, width = 0;
+  for (int m = rows.begin; m < rows.end; m += kStrip, ++strips) {
+    extents[strips] = extent_of(Range{m, lesser(m + kStrip, rows.end)});
+    width = greater(width, extents[strips].vectors.end);
+  }
+  for (int n = 0; n < width; n += kWidth) {
+    for (int i = 0, m = rows.begin; i < strips; ++i, m += kStrip) {
+      const Range depth = extents[i].depth, vectors = overlap(extents[i].vectors, {n, n + kWidth});
+      if (depth.empty() || vectors.empty()) continue;
+      prefetcher.step();
+      const auto tile = tile_of_shape(lesser(kStrip, rows.end - m), vectors.size(), shapes);
+      tile(product, m, vectors.begin, depth);
     }
   }
 }

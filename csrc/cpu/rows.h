@@ -1,12 +1,15 @@
 // Moves rows between the caller's tensors and float32 scratch space.
 #pragma once
 
+#include "prefetch.h"
 #include "task.h"
 #include "vec.h"
 
 namespace varattn::VARATTN_ISA {
 
-constexpr int kRowsAhead = 6;  // of those being read or written, to prefetch
+// Copying a row asks for a later one, which the Prefetcher may have had no time to fetch.
+constexpr int kRowsAhead = 6;
+constexpr int kPanelPitch = kPanel + 16;  // see pitch_for
 
 VARATTN_INLINE int vectors_for(int floats) { return (floats + kLanes - 1) / kLanes; }
 
@@ -46,10 +49,15 @@ class Tensor {
     std::memcpy(to + whole * bytes_, tail, (size_ - whole) * bytes_);
   }
 
-  // Rows lie too far apart for the processor to see the next one coming.
   VARATTN_INLINE void prefetch(Offset token, Offset head) const {
     const char* row = address(token, head);
     for (int i = 0; i < size_ * bytes_; i += 64) __builtin_prefetch(row + i);
+  }
+
+  // `count` rows from this token's `head + member` on, `group` to a token.
+  VARATTN_INLINE Stream stream(Offset token, Offset head, int member, int group, int count) const {
+    return {address(token, head), rows_.token_stride * bytes_, rows_.head_stride * bytes_,
+            group, member, size_ * bytes_, count};
   }
 
  private:
@@ -74,7 +82,12 @@ class Tensor {
   int size_, bytes_;
 };
 
-// Turns `count` packed rows into the columns of a (size, kPanel) panel. Spare lanes become 0.
+// The floats that `rows`, a whole number of panels, take as (size, kPanelPitch) panels.
+VARATTN_INLINE int panel_floats(int rows, int size) {
+  return rows / kPanel * kPanelPitch * vectors_for(size) * kLanes;
+}
+
+// Turns `count` packed rows into the columns of a panel. Spare lanes become 0.
 inline void transpose_rows(const float* rows, int count, int size, float* panel) {
   const int pitch = pitch_for(size);
   for (int first = 0; first < count; first += kLanes) {
@@ -86,7 +99,7 @@ inline void transpose_rows(const float* rows, int count, int size, float* panel)
       }
       transpose(square);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kPanel + first, square[i]);
+      for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kPanelPitch + first, square[i]);
     }
   }
 }

@@ -59,14 +59,37 @@ std::vector<Chunk> cut_into_chunks(const Params& p, int size) {
   return chunks;
 }
 
-Task make_task(const Params& p, const std::vector<Chunk>& chunks, Offset index,
+// What a thread takes at a time: one chunk under some key heads.
+struct Claim {
+  size_t chunk;
+  Range kv_heads;
+};
+
+// A token's heads lie together in memory. So one thread takes all the heads of a sequence that is
+// one chunk, as long as that is a small share of the work left for each thread.
+std::vector<Claim> cut_into_claims(const Params& p, const std::vector<Chunk>& chunks, int threads) {
+  const auto work = [](const Chunk& x) { return Offset(x.rows.size()) * (x.blocks.size() + 1); };
+  Offset left = 0;
+  for (const Chunk& chunk : chunks) left += work(chunk);
+
+  std::vector<Claim> claims;
+  for (size_t at = 0; at < chunks.size(); left -= work(chunks[at++])) {
+    const Chunk& chunk = chunks[at];
+    const bool whole = chunk.rows.size() == tokens_of(p.queries, chunk.sequence).size() * p.group;
+    const int heads = whole && work(chunk) <= left / 4 / threads ? p.kv_heads : 1;
+    for (int h = 0; h < p.kv_heads; h += heads) claims.push_back({at, {h, h + heads}});
+  }
+  return claims;
+}
+
+Task make_task(const Params& p, const std::vector<Chunk>& chunks, size_t at, int kv_head,
                std::atomic<int>* progress) {
-  const size_t at = index / p.kv_heads;
+  const size_t index = at * p.kv_heads + kv_head;
   const Chunk& chunk = chunks[at];
   const bool follows = at > 0 && chunks[at - 1].sequence == chunk.sequence;
   const bool leads = at + 1 < chunks.size() && chunks[at + 1].sequence == chunk.sequence;
   return {chunk.sequence,
-          int(index % p.kv_heads),
+          kv_head,
           chunk.rows,
           chunk.blocks,
           follows ? chunks[at - 1].blocks.begin : chunk.blocks.end,
@@ -165,18 +188,20 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
   const int size = rows_per_task(p, threads);
   const Offset floats_a_thread = kernel.scratch_floats(p, size, backward);
   const std::vector<Chunk> chunks = cut_into_chunks(p, size);
-  const Offset tasks = Offset(chunks.size()) * p.kv_heads;
-  std::vector<std::atomic<int>> progress(tasks);
+  const std::vector<Claim> claims = cut_into_claims(p, chunks, threads);
+  std::vector<std::atomic<int>> progress(chunks.size() * p.kv_heads);
   prepare_results(p, backward);
 
   // Tasks are claimed in order, so the one that a task waits for is already running or done.
-  std::atomic<Offset> next{0};
-  on_threads(int(std::clamp<Offset>(tasks, 1, threads)), [&](int thread) {
+  std::atomic<size_t> next{0};
+  on_threads(int(std::clamp<size_t>(claims.size(), 1, threads)), [&](int thread) {
     const FlushDenormals flush;
     if (thread == 0) clear_unused(p, backward);
-    for (Offset index; (index = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      const Task task = make_task(p, chunks, index, progress.data());
-      (backward ? kernel.backward : kernel.forward)(p, task, scratch + thread * floats_a_thread);
+    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < claims.size();) {
+      for (int head = claims[i].kv_heads.begin; head < claims[i].kv_heads.end; ++head) {
+        const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data());
+        (backward ? kernel.backward : kernel.forward)(p, task, scratch + thread * floats_a_thread);
+      }
     }
   });
 }

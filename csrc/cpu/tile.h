@@ -1,6 +1,6 @@
 // What the two passes share: a task's rows, and the tile where a panel of them meets a key block.
 //
-// A tile is stored as (keys, kPanel), so a vector holds one key against kLanes rows. The softmax
+// A tile is stored keys by rows, so a vector holds one key against kLanes rows. The softmax
 // then needs no sum across lanes, and a column of vectors can stop at its own piece of the diagonal.
 #pragma once
 
@@ -40,6 +40,7 @@ struct TaskRows : SharedScratch {
   const int count, key_start;
   const Offset first_stat;  // row 0's place in row_max, log_sum and delta
   const float to_log2;      // turns a difference of logits into an exponent of 2
+  mutable Prefetcher prefetcher;
 
   TaskRows(const SharedScratch& scratch, const Params& params, const Task& given)
       : SharedScratch(scratch),
@@ -68,6 +69,7 @@ struct TaskRows : SharedScratch {
 
   int query_start() const { return tokens_of(p.queries, task.sequence).begin; }
   Range keys_of(Range rows) const { return {first_key[rows.begin], end_key[rows.end - 1]}; }
+  Range seen(Range keys) const { return overlap(keys, keys_of({0, count})); }
   Range panel(int first) const { return {first, lesser(first + kPanel, count)}; }
   Range block(int index) const {
     return {index * kKeyBlock, lesser((index + 1) * kKeyBlock, band.keys)};
@@ -86,13 +88,28 @@ struct TaskRows : SharedScratch {
     if ((row += kRowsAhead) < count) tensor.prefetch(token[row], head[row]);
   }
 
+  void expect_rows(Prefetcher::Slot slot, const Rows& tensor, int size, Range rows) const {
+    const int first_head = task.kv_head * p.group, member = head[rows.begin] - first_head;
+    const Tensor of(tensor, p.dtype, size);
+    prefetcher.expect(slot, of.stream(token[rows.begin], first_head, member, p.group, rows.size()));
+  }
+
+  void expect_keys(Prefetcher::Slot slot, const Tensor& of, Range keys) const {
+    prefetcher.expect(slot, of.stream(key_start + keys.begin, task.kv_head, 0, 1, keys.size()));
+  }
+
+  void expect_block(Range block_keys) const {
+    expect_keys(Prefetcher::kK, {p.k, p.dtype, p.head_size}, seen(block_keys));
+    expect_keys(Prefetcher::kV, {p.v, p.dtype, p.value_size}, seen(block_keys));
+  }
+
   // Packs the keys and values of a block that this task sees, once for its whole group of heads.
   void pack(Range block_keys) const {
     const Tensor keys(p.k, p.dtype, p.head_size), values(p.v, p.dtype, p.value_size);
     const int k_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
-    const Range seen = overlap(block_keys, keys_of({0, count}));
-    for (int j = seen.begin; j < seen.end; ++j) {
-      const int ahead = key_start + lesser(j + kRowsAhead, seen.end - 1);
+    const auto [begin, end] = seen(block_keys);
+    for (int j = begin; j < end; ++j) {
+      const int ahead = key_start + lesser(j + kRowsAhead, end - 1);
       keys.prefetch(ahead, task.kv_head), values.prefetch(ahead, task.kv_head);
       keys.read(key_start + j, task.kv_head, k + (j - block_keys.begin) * k_pitch);
       values.read(key_start + j, task.kv_head, v + (j - block_keys.begin) * v_pitch);
@@ -124,7 +141,8 @@ struct Tile {
 
   // cells[j, r] = by_key[j, :] . panel[:, r], for whole vectors in which some row sees key j.
   void dot(const float* by_key, const float* panel, int size, float* cells) const {
-    multiply({cells, kPanel, by_key, pitch_for(size), 1, panel, kPanel}, keys, [&](Range strip) {
+    const Product product{cells, kPanelPitch, by_key, pitch_for(size), 1, panel, kPanelPitch};
+    multiply(product, keys, all.prefetcher, [&](Range strip) {
       const Range seeing = rows_of(strip);
       return Extent{{0, size}, {seeing.begin / kLanes, vectors_for(seeing.end)}};
     });
@@ -134,19 +152,20 @@ struct Tile {
   void add_to_rows(const float* cells, const float* by_key, int size, float* by_row,
                    const float* shrink = nullptr) const {
     const int pitch = pitch_for(size);
-    multiply({by_row, pitch, cells, 1, kPanel, by_key, pitch, true, shrink}, {0, rows},
+    const Product product{by_row, pitch, cells, 1, kPanelPitch, by_key, pitch, true, shrink};
+    multiply(product, {0, rows}, all.prefetcher,
              [&](Range strip) { return Extent{keys_of(strip), {0, vectors_for(size)}}; });
   }
 
   // by_key[j, :] += sum over r of cells[j, r] * by_row[r, :]
   void add_to_keys(const float* cells, const float* by_row, int size, float* by_key) const {
     const int pitch = pitch_for(size);
-    multiply({by_key, pitch, cells, kPanel, 1, by_row, pitch, true}, keys,
+    multiply({by_key, pitch, cells, kPanelPitch, 1, by_row, pitch, true}, keys, all.prefetcher,
              [&](Range strip) { return Extent{rows_of(strip), {0, vectors_for(size)}}; });
   }
 };
 
-// The kLanes rows of a tile that start at `lane`. Its methods take whole (keys, kPanel) arrays.
+// The kLanes rows of a tile that start at `lane`. Its methods take whole tiles.
 struct Column {
   const Tile& tile;
   const int lane, row;  // within the panel; within the task
@@ -158,8 +177,9 @@ struct Column {
         row(tile.first_row + lane),
         keys(tile.keys_of({lane, lane + kLanes})) {}
 
-  VARATTN_INLINE Vec get(const float* cells, int j) const { return load(cells + j * kPanel + lane); }
-  VARATTN_INLINE void set(float* cells, int j, Vec x) const { store(cells + j * kPanel + lane, x); }
+  VARATTN_INLINE int at(int j) const { return j * kPanelPitch + lane; }
+  VARATTN_INLINE Vec get(const float* cells, int j) const { return load(cells + at(j)); }
+  VARATTN_INLINE void set(float* cells, int j, Vec x) const { store(cells + at(j), x); }
 
   // Turns q.k into logits: softcap, ALiBi, then -inf where masked. `bend`, if given, receives the
   // softcap's derivative.
