@@ -50,18 +50,20 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
         bench += ["--workloads", "tiny", "--seconds", "0.01"]
     elif importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, _WORKERS)), "--dist", "worksteal"]
-    plan = [Step("GPU tests", tests, 180, {}, (" passed",))]
+    plan = [Step("GPU tests", tests, 220, {}, (" passed",))]
 
     sample = [*_PYTEST, "tests/test_clamping.py", "tests/test_cases.py", "-k", _UNDER_SANITIZER]
     if rehearse:  # the sanitizer cannot start a program without a GPU driver
         plan.append(Step("compute-sanitizer's tests, without it", sample, 150, {}, (" passed",)))
     elif sanitizer := shutil.which("compute-sanitizer"):
-        command = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9", *sample]
+        # cuda-bindings asks the driver for every function it knows, which counts as an API error.
+        flags = ("--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "9")
+        command = [sanitizer, *flags, *sample]
         # With torch's cache, a stray access would land in a neighbouring tensor unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         proof = (" passed", "ERROR SUMMARY: 0 errors")
-        plan.append(Step("compute-sanitizer", command, 70, uncached, proof))
-    plan.append(Step("Benchmark", bench, 210, {}))
+        plan.append(Step("compute-sanitizer", command, 90, uncached, proof))
+    plan.append(Step("Benchmark", bench, 160, {}))
     # Compiling takes most of the time, and a free T4 comes with two cores.
     patience = -(-_WORKERS // (os.cpu_count() or 1))
     return [step._replace(seconds=step.seconds * patience) for step in plan]

@@ -32,6 +32,9 @@ CASES = {
     "no keys": Case([5], [0]),
     "empty sequences between single queries": Case([0, 1, 0, 1], [0, 3, 0, 5], (9, 3)),
     "boundaries padded by repetition": Case([20, 7, 33] + [0] * 12, options=CAUSAL),
+    "more sequences than a search takes at once": Case(
+        [3, 0, 1] * 12, heads=(1, 1), dtype=float16, options=CAUSAL
+    ),
     "seqused": Case([150, 9, 70], used_q=[20, 0, 70], used_k=[20, 0, 70], options=CAUSAL),
     "seqused on the keys alone": Case([4, 6], [200, 64], used_k=[97, 2], options=CAUSAL),
     # Masks
@@ -75,6 +78,7 @@ CASES = {
     "a group larger than a tile": Case([3, 2], heads=(200, 1), size=16, options=CAUSAL),
     "one key head on a long sequence": Case([300], heads=(4, 1), dtype=float16, options=CAUSAL),
     "head sizes 192 and 128": Case([70, 9], size=192, value_size=128, dtype=bfloat16),
+    "head sizes 33 and 5": Case([5, 1], [72, 1], (8, 2), 33, 5, float16),
     "head sizes 16 and 256": Case([70, 9], size=16, value_size=256, options=CAUSAL),
     **{
         f"head size {size}": Case([70, 9], size=size, dtype=float16, options=CAUSAL)

@@ -11,7 +11,10 @@ from tests.targets import TARGETS, target_named
 from varattn import ops
 from varattn.cli import main
 
-_HF_ON_GPU = ("batches", "generation", "training")
+_ON_GPU = [
+    *("test_gpu", "test_gpu_variants"),
+    *("test_hf_batches", "test_hf_generation", "test_hf_training"),
+]
 
 
 def pytest_addoption(parser):
@@ -38,7 +41,7 @@ def pytest_collection_modifyitems(items):
         if hasattr(item, "callspec") and "target" in item.callspec.params:
             on_gpu = item.callspec.params["target"] != "cpu"
         else:
-            on_gpu = item.path.stem in ("test_gpu", *(f"test_hf_{x}" for x in _HF_ON_GPU))
+            on_gpu = item.path.stem in _ON_GPU
         if on_gpu:
             item.add_marker("gpu")
 
@@ -61,6 +64,14 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def matmul():
+    """torch's settings for a GPU's products. A test may change `fp32_precision`."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture(params=["llama", "mistral", "qwen2"])

@@ -254,7 +254,8 @@ def test_refused_arguments(extra, kind, words):
         tiny("llama", "varattn")(tensor(examples([5])), use_cache=False, **extra)
 
 
-def test_boundaries_that_leave_out_the_pads_are_refused():
+def test_boundaries_that_leave_out_the_pads_are_refused(monkeypatch):
+    monkeypatch.setenv("VARATTN_CHECK", "1")  # a GPU's boundaries are read only on request
     with pytest.raises(ValueError, match="counts only the real tokens"):
         tiny("llama", "varattn")(
             **padded(examples([5, 9, 7])), cu_seq_lens_q=tensor([0, 5, 14, 21])

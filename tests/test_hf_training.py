@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.models import FAMILIES, examples, flattened, gradients, pair, tiny, with_labels
+from tests.models import DEVICE, FAMILIES, examples, flattened, gradients, pair, tiny, with_labels
 
 
 def train(model, collate):
@@ -49,12 +49,12 @@ def test_every_backend_under_a_model(target, monkeypatch):
         return torch.testing.assert_close(got, want, check_device=False)
 
     # Mixed precision, as on a T4. The bar is the error that eager attention then makes.
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(DEVICE, torch.float16):
         baseline = gradients(eager, with_labels(rows))
     with torch.autocast(target.device, torch.float16):
         got = gradients(ours.to(target.device), batch)
     for name, grad in want.items():
-        assert (got[name].cpu() - grad).norm() <= 3 * (baseline[name] - grad).norm(), name
+        assert (got[name].to(DEVICE) - grad).norm() <= 3 * (baseline[name] - grad).norm(), name
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

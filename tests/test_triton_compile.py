@@ -1,7 +1,6 @@
 """The shipped launch path, compiled for real cards behind the stand-in driver."""
 
 import collections
-import functools
 import random
 
 import pytest
@@ -17,6 +16,7 @@ from tests.problem import Case, draw, solve
 from tests.targets import Target
 from varattn.backends.triton.tile_table import TABLE
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose
+from varattn.backends.triton.variants import Family
 from varattn.cli.workloads import draw_lengths
 
 TRITON = Target("triton")
@@ -75,7 +75,8 @@ def test_a_sample_of_the_tile_table(kind, features):
 
 def test_control_poor_tiles_are_found_out(monkeypatch):
     poor = Tiles(Tile(128, 128, 4, 2), Tile(128, 64, 8, 3), Tile(16, 64, 4, 1))
-    monkeypatch.setattr("varattn.backends.triton.launch.choose", lambda kind: poor)
+    monkeypatch.setattr("varattn.backends.triton.variants.choose", lambda kind: poor)
+    monkeypatch.setattr("varattn.backends.triton.launch.family_of", Family)
     kernels = compiled.compile_class(TileClass("sm_86", "half", 128, "short"), features=False)
     forward, dq, dkv = map(compiled.faults, kernels)
     assert ("spills" in forward, "does not fit" in dq, dkv) == (
@@ -95,6 +96,24 @@ def test_every_row_of_the_table_is_one_that_tiles_check_compiles():
 def test_little_work_is_wasted_on_instruction_data(arch, workload, most):
     ours, flash, _, _ = compiled.work_ratios(arch, 128, 4, draw_lengths(workload, 1000))
     assert 1 < ours <= most < flash
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size", "wgmma"), [(33, 5, False), (64, 12, False), (40, 8, True)]
+)
+def test_wgmma_is_only_for_operands_that_load_asynchronously(size, value_size, wgmma):
+    case = Case([9], size=size, value_size=value_size, dtype=torch.float16)
+    made = launches(case, StandInDriver("sm_90"))
+    assert ["wgmma" in launch.assembly for launch in made] == [wgmma] * 3
+
+
+@pytest.mark.parametrize(("hint", "rounds"), [(None, 2), (300, 2), (256, 1)])
+def test_heavy_tiles_of_keys_get_a_round_of_their_own(hint, rounds):
+    case = Case([20, 300], heads=(1, 1), dtype=torch.float16, max_seqlen=hint, options=CAUSAL)
+    with interpreted(multiprocessors=1) as run:
+        check(draw(case), TRITON)
+    name, grid, counts = run.launches[-1]
+    assert (name, grid[2], counts["store"]) == ("key_gradients", rounds, 2 * 320 * 32 * 2)
 
 
 def test_dk_and_dv_in_two_launches():
@@ -129,11 +148,7 @@ def test_new_packs_compile_nothing_new():
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_tf32_follows_torchs_setting(precision, request):
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(
-        functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-    )
+def test_tf32_follows_torchs_setting(precision, matmul):
     matmul.fp32_precision = precision
     for launch in launches(Case([20]), StandInDriver("sm_80")):
         assert (".tf32" in launch.assembly) == (precision == "tf32")

@@ -29,9 +29,8 @@ class Tile {
   // first boundary are sequence -1, and those after the last are sequence p.sequences.
   VARATTN_INLINE explicit Tile(const Params& p) {
     const Side& side = kByRows ? p.queries : p.keys;
-    const unsigned blocks_a_head = side.tokens * kLinesAToken / kBlockLines + p.sequences + 2;
-    kv_head = blockIdx.x / blocks_a_head;
-    const int block = blockIdx.x % blocks_a_head;
+    kv_head = blockIdx.x % p.kv_heads;
+    const int block = blockIdx.x / p.kv_heads;
     sequence = find_sequence(side, p.sequences, block);
 
     const bool real = sequence >= 0 && sequence < p.sequences;

@@ -59,7 +59,8 @@ class Interpreter:
     def watch(self, kind, pointers, mask):
         width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        self.bounds.check(addresses, width, kind)
+        for group in self.bounds.by_tensor(addresses) if kind == "load" else [slice(None)]:
+            self.bounds.check(addresses[group], width, kind)
         self.counts[kind] += addresses.size * width
 
 

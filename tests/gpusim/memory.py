@@ -47,6 +47,20 @@ class Bounds:
         tensors = [x for x in leaves(arguments) if isinstance(x, torch.Tensor) and x.numel()]
         self.footprints = [Footprint(x) for x in tensors]
 
+    def by_tensor(self, addresses):
+        """Indices of the addresses: all at once, or in two groups if they lie in two tensors.
+
+        `load_stats` reads two at once. A gap must part the groups, so that an overrun of one
+        tensor into its neighbour stays one group, and is caught.
+        """
+        if not addresses.size:
+            return [slice(None)]
+        low, high = int(addresses.min()), int(addresses.max())
+        stop = max((x.stop for x in self.footprints if x.start <= low < x.stop), default=None)
+        if stop is None or high < stop or (addresses == stop).any():
+            return [slice(None)]
+        return [addresses < stop, addresses >= stop]
+
     def check(self, addresses, width, kind):
         """The footprint that holds `width` bytes at every address. Raises if none does."""
         if not addresses.size:

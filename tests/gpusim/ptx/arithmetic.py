@@ -191,3 +191,9 @@ def vote(batch, instruction, result, condition, members):
     batch.require_all_lanes(members)
     ballots = np.packbits(batch.get(condition, "pred"), bitorder="little").view("u4").repeat(WARP)
     batch.set(result, ballots != 0 if "any" in instruction.modifiers else ballots)
+
+
+@handles("redux", "sync|add", together=WARP)
+def warp_sum(batch, instruction, result, value, members):
+    batch.require_all_lanes(members)
+    batch.set(result, batch.get(value, "s32").reshape(-1, WARP).sum(1, dtype="i4").repeat(WARP))

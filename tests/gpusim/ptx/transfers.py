@@ -23,8 +23,11 @@ def _global_cells(batch, addresses, width, kind):
 
 
 def _load_global(batch, addresses, width):
-    memory, index = _global_cells(batch, addresses, width, "load")
-    return memory[index].view("u1").reshape(-1, width)
+    loaded = np.empty((addresses.size, width), "u1")
+    for group in batch.bounds.by_tensor(addresses):
+        memory, index = _global_cells(batch, addresses[group], width, "load")
+        loaded[group] = memory[index].view("u1").reshape(-1, width)
+    return loaded
 
 
 def _shared_places(batch, address, width, lanes=None):

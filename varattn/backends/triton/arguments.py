@@ -57,6 +57,7 @@ class Variant(NamedTuple):
     slopes_stride: int  # from one sequence to the next
     tf32: bool
     rdna3: bool
+    stats_together: bool  # see load_stats
     block_m: int  # rows of a tile; row r is token r // group, head r % group
     block_n: int  # keys of a tile
     qk: Columns  # of q and k

@@ -11,6 +11,7 @@ from varattn.backends.triton.arguments import LENGTHS, Pack, Rows, Scoring
 from varattn.backends.triton.memory import (
     load_rows,
     load_stat,
+    load_stats,
     log_sums,
     place_of_keys,
     place_of_rows,
@@ -61,7 +62,7 @@ def query_gradients(
     V: tl.constexpr,
 ) -> None:
     """dQ and delta for one tile of rows."""
-    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m)
+    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
     q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
     first_row = first_row_of(q_slot, nth, V)
     if first_row < 0:
@@ -108,7 +109,7 @@ def query_gradients(
     store_rows(dq_rows, place, owned, seeing, dq, scoring.scale, V.qk)
 
 
-@triton.jit(do_not_specialize=LENGTHS)
+@triton.jit(do_not_specialize=[*LENGTHS, "heavy_rows"])
 def key_gradients(
     q_rows: Rows,
     k_rows: Rows,
@@ -125,27 +126,34 @@ def key_gradients(
     deltas: tl.tensor,
     dk_rows: Rows,
     dv_rows: Rows,
+    heavy_rows: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """dK and dV for one tile of keys, summed over the group. Its tiles are (keys, rows).
 
     The grid's second axis splits the rows into parts. Part i writes head i * Hkv + kv_head.
+    A third axis of 2 makes two rounds: the tiles that see over `heavy_rows` rows, then the rest.
     If `dk_rows` or `dv_rows` has no data, the compiler drops the work that only it needed.
     """
-    kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n)
+    kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n, V)
     q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
     if nth >= tl.cdiv(k_slot.size, V.block_n):
         return
 
     first_key = nth * V.block_n
+    span = row_span(band, first_key, V)
+    if tl.program_id(2) != tl.where(span.end - span.begin > heavy_rows, 0, tl.num_programs(2) - 1):
+        return
+
     key = first_key + tl.arange(0, V.block_n)
     live = key < k_slot.used
     key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
     k = load_rows(k_rows, key_place, live, V.qk)
     v = load_rows(v_rows, key_place, live, V.vo)
     first_stat = stat_offset(q_slot.start, kv_head, queries, V)
+    stats, deltas = stats + first_stat, deltas + first_stat
+    log_sums_at = log_sums(stats, queries, V)
 
-    span = row_span(band, first_key, V)
     tiles = tl.cdiv(span.end - span.begin, V.block_m)
     share = tl.cdiv(tiles, tl.num_programs(1))
     first_tile = tl.program_id(1) * share
@@ -163,8 +171,11 @@ def key_gradients(
         slope = slopes_of(scoring, b, head, wanted, V)
         distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
         x, bend = logits(scoring, mask, k, q, slope[None, :], distance, V)
-        top = load_stat(stats + first_stat, row, wanted, span.end, V)
-        log_sum = load_stat(log_sums(stats, queries, V) + first_stat, row, wanted, span.end, V)
+        if V.stats_together:
+            top, log_sum, delta = load_stats(stats, log_sums_at, deltas, row, wanted)
+        else:
+            top = load_stat(stats, row, wanted, span.end, V)
+            log_sum = load_stat(log_sums_at, row, wanted, span.end, V)
         p = probabilities(scoring, x, top[None, :], log_sum[None, :])
 
         dout = load_rows(dout_rows, place, wanted, V.vo)
@@ -175,7 +186,8 @@ def key_gradients(
             kept_p = tl.where(keep, p, 0.0)
             dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
         dv = add_weighted(dv, kept_p, dout, V)
-        delta = load_stat(deltas + first_stat, row, wanted, span.end, V)
+        if not V.stats_together:  # late, to spare registers
+            delta = load_stat(deltas, row, wanted, span.end, V)
         dk = add_weighted(dk, p * (dp - delta[None, :]) * bend, q, V)
 
     owned = key < k_slot.size

@@ -52,7 +52,7 @@ def attend(
     stats: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m)
+    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
     q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
     first_row = first_row_of(q_slot, nth, V)
     if first_row < 0:

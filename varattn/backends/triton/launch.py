@@ -13,11 +13,13 @@ from varattn.backends.triton.arguments import Pack, Rows, Scoring
 from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
 from varattn.backends.triton.card import Card, current_card, why_unusable
 from varattn.backends.triton.forward_kernel import attend
-from varattn.backends.triton.tiles import Tile, Tiles, choose, length_class
+from varattn.backends.triton.tiles import Tile, Tiles, length_class
 from varattn.backends.triton.variants import family_of, power_of_two
 from varattn.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 
 _ALWAYS_FITS = 2**22  # programs in a grid
+# A tile of keys is heavy if more queries see it than both 1/48 of the pack's and 256.
+_HEAVY_SHARE, _LEAST_HEAVY = 48, 256
 
 _ABSENT = Rows(None, 0, 0, None)
 
@@ -89,15 +91,15 @@ class Launcher:
             length_class(self.keys, self.sequences, call.longest_k, call.left + call.right),
             call.left != UNBOUNDED,
             0 if call.slopes is None else call.slopes.stride(0),
-            call.slopes is None,
+            call.slopes is not None,
             call.softcap > 0,
             dropping,
         )
-        self.tiles: Tiles = choose(self.family.tile_class)
+        self.tiles: Tiles = self.family.tiles
 
     def forward(self, outputs: Outputs) -> Tile:
         out, lse, stats = outputs
-        return self._launch(attend, self.tiles.forward, 1, _rows(out, self.group), lse, stats)
+        return self._launch(attend, self.tiles.forward, (), _rows(out, self.group), lse, stats)
 
     def dq(self, upstream: Upstream, grads: Gradients) -> Tile:
         dout, dlse, out, stats = upstream
@@ -109,30 +111,31 @@ class Launcher:
             dlse,
             _rows(grads.dq, self.group),
         )
-        return self._launch(query_gradients, self.tiles.dq, 1, *arguments)
+        return self._launch(query_gradients, self.tiles.dq, (), *arguments)
 
     def dkv(self, upstream: Upstream, grads: Gradients) -> Tile:
         """It reads the delta that `dq` wrote."""
         parts = gpu.parts(self.call, self.tiles.dkv.keys, self.card.multiprocessors)
         dk, dv = gpu.room_for_parts(grads.dk, parts), gpu.room_for_parts(grads.dv, parts)
-        shared = (
-            key_gradients,
-            self.tiles.dkv,
-            parts,
-            _rows(upstream.dout, self.group),
-            upstream.stats,
-        )
+        # A heavy tile that starts late leaves the chip idle, so heavy tiles get a round first.
+        heavy = min(max(self.queries // _HEAVY_SHARE, _LEAST_HEAVY), self.queries)
+        rounds = 2 if min(self.call.longest_q or self.queries, self.queries) > heavy else 1
+        inputs = _rows(upstream.dout, self.group), upstream.stats, grads.delta
+        shared = (key_gradients, self.tiles.dkv, (parts, rounds), *inputs)
+        heavy_rows = heavy * self.group
         if self.tiles.dkv.launches == 1:
-            tile = self._launch(*shared, grads.delta, _rows(dk), _rows(dv))
+            tile = self._launch(*shared, _rows(dk), _rows(dv), heavy_rows)
         else:
-            self._launch(*shared, grads.delta, _ABSENT, _rows(dv))
-            tile = self._launch(*shared, grads.delta, _rows(dk), _ABSENT)
+            self._launch(*shared, _ABSENT, _rows(dv), heavy_rows)
+            tile = self._launch(*shared, _rows(dk), _ABSENT, heavy_rows)
         if parts > 1:
             _add_parts(dk, grads.dk, parts)
             _add_parts(dv, grads.dv, parts)
         return tile
 
-    def _launch(self, kernel: Any, wanted: Tile, parts: int, *arguments: Any) -> Tile:
+    def _launch(
+        self, kernel: Any, wanted: Tile, more_axes: tuple[int, ...], *arguments: Any
+    ) -> Tile:
         by_keys = kernel is key_gradients
         extent = self.keys if by_keys else self.queries * self.group
         while True:
@@ -148,11 +151,12 @@ class Launcher:
                     *self.arguments,
                     *arguments,
                     variant,
-                    grid=(programs, parts),
+                    grid=(programs, *more_axes),
                     warmup=False,
                     num_warps=tile.warps,
                     num_stages=tile.stages,
                     enable_fp_fusion=True,
+                    **({"maxnreg": tile.registers} if tile.registers else {}),
                 )
                 return tile
             except triton.OutOfResources:

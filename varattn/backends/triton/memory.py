@@ -100,6 +100,24 @@ def load_stat(
 
 
 @triton.jit
+def load_stats(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, row: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """`load_stat` of three arrays, as one load.
+
+    Triton shares a load among the threads only if it has an element for each. A smaller one is
+    fetched in the layout of its use, at a dozen instructions a trip where this takes one.
+    """
+    which = tl.arange(0, 4)[:, None]
+    first = tl.where(which == 0, a, tl.where(which == 1, b, c))
+    four = tl.load(first + row[None, :], mask=wanted[None, :], other=0.0)
+    even, odd = tl.split(tl.reshape(four.T, (row.shape[0], 2, 2)))
+    of_a, of_c = tl.split(even)
+    of_b, _ = tl.split(odd)
+    return of_a, of_b, of_c
+
+
+@triton.jit
 def _locate(
     rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

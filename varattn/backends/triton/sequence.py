@@ -36,26 +36,42 @@ class Span(NamedTuple):
 
 @triton.jit
 def find_tile(
-    cu: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, GROUP: tl.constexpr, BLOCK: tl.constexpr
+    cu: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    V: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """This program's key head, its sequence b, and its number among that sequence's programs.
 
-    Sequence b's first program is number cu[b] * GROUP // BLOCK + b + 1. That rises strictly and
-    leaves room for all its tiles, so the grid follows from shapes alone. The tokens before the
-    first boundary are sequence -1, and those after the last are sequence `sequences`.
+    The tokens before the first boundary are sequence -1, and those after the last are sequence
+    `sequences`. A tile's key heads are neighbours in the grid, so its heavy ones start together.
     """
-    programs_a_head = tokens * GROUP // BLOCK + sequences + 2
-    kv_head = tl.program_id(0) // programs_a_head
-    program = tl.program_id(0) % programs_a_head
-    b, beyond, first = tl.full((), -1, tl.int32), sequences + 1, tl.full((), 0, tl.int32)
-    while beyond - b > 1:
-        middle = b + (beyond - b) // 2
-        candidate = _clamp(tl.load(cu + middle), 0, tokens) * GROUP // BLOCK + middle + 1
-        reached = candidate <= program
-        b = tl.where(reached, middle, b)
-        beyond = tl.where(reached, beyond, middle)
-        first = tl.where(reached, candidate, first)
-    return kv_head, b, program - first
+    kv_head, program = tl.program_id(0) % V.kv_heads, tl.program_id(0) // V.kv_heads
+    b, beyond = tl.full((), -1, tl.int32), sequences + 1
+    while beyond - b > 1:  # 32 candidates for each wait on memory
+        step = (beyond - b + 30) >> 5
+        candidate = b + (tl.arange(0, 32) + 1) * step
+        inside = candidate < beyond
+        reached = inside & (_first_program(cu, candidate, inside, tokens, GROUP, BLOCK) <= program)
+        b += tl.sum(reached.to(tl.int32)) * step
+        beyond = tl.minimum(beyond, b + step)
+    nth = program - _first_program(cu, b, b >= 0, tokens, GROUP, BLOCK)
+    return kv_head, b, tl.maximum(nth, 0)  # only bad boundaries make it negative
+
+
+@triton.jit
+def _first_program(
+    cu: tl.tensor,
+    b: tl.tensor,
+    has_start: tl.tensor,
+    tokens: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """It rises strictly and leaves room for all tiles, so the grid follows from shapes alone."""
+    return _clamp(tl.load(cu + b, mask=has_start, other=0), 0, tokens) * GROUP // BLOCK + b + 1
 
 
 @triton.jit

@@ -17,6 +17,7 @@ class Tile(NamedTuple):
     # only when an accumulator is at least as tall as it is wide; otherwise P goes through memory.
     chunk: int = 256
     launches: int = 1  # 2 computes dK and dV apart, where registers are too few for both
+    registers: int = 0  # a thread's most on NVIDIA, to fit one more block; 0 leaves it open
 
 
 class Tiles(NamedTuple):
@@ -48,6 +49,20 @@ def choose(kind: TileClass) -> Tiles:
         for length in (kind.length, "any")
     )
     return Tiles(*(Tile(*numbers) for numbers in next(TABLE[key] for key in keys if key in TABLE)))
+
+
+def without_wgmma(tiles: Tiles) -> Tiles:
+    """Tiles too short for Hopper's 64-line product, so that Triton uses mma.sync.
+
+    Operands that are not loaded asynchronously take turns at one address in shared memory. For
+    those, ptxas 12.8 can leave a wgmma's descriptor unset, and the result is then wrong.
+    """
+    forward, dq, dkv = (tile._replace(warps=4, registers=0) for tile in tiles)
+    return Tiles(
+        forward._replace(rows=min(forward.rows, 32)),
+        dq._replace(rows=min(dq.rows, 32)),
+        dkv._replace(rows=min(dkv.rows, 32), keys=min(dkv.keys, 32)),
+    )
 
 
 def smaller(tile: Tile) -> Tile | None:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from varattn.backends.triton.arguments import Columns, Variant
 from varattn.backends.triton.card import Card
-from varattn.backends.triton.tiles import Tile, TileClass, smaller
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, smaller, without_wgmma
 
 
 class Family:
@@ -33,6 +33,12 @@ class Family:
         rdna3 = card.arch.startswith("gfx11")
         self._fixed = (heads // kv_heads, kv_heads, windowed, slopes_stride, tf32, rdna3)
         self._sizes = (head_size, value_size)
+        self._nvidia = card.arch.startswith("sm_")
+        self.tiles = choose(self.tile_class)
+        if any(features):  # they need the registers
+            self.tiles = Tiles(*(tile._replace(registers=0) for tile in self.tiles))
+        if card.arch == "sm_90" and (tf32 or head_size % 8 or value_size % 8):
+            self.tiles = without_wgmma(self.tiles)
         self._fitted: dict[tuple[object, Tile], tuple[Tile, Variant]] = {}
 
     def fitted(self, kernel: object, wanted: Tile) -> tuple[Tile, Variant]:
@@ -49,7 +55,9 @@ class Family:
     def _use(self, kernel: object, wanted: Tile, tile: Tile) -> tuple[Tile, Variant]:
         # Triton 3.6 passes a nested tuple on to a helper only if it is marked as a constant.
         qk, vo = (tl.constexpr(_columns(size, tile.chunk)) for size in self._sizes)
-        self._fitted[kernel, wanted] = tile, Variant(*self._fixed, tile.rows, tile.keys, qk, vo)
+        stats_together = self._nvidia and 4 * tile.rows >= 32 * tile.warps
+        variant = Variant(*self._fixed, stats_together, tile.rows, tile.keys, qk, vo)
+        self._fitted[kernel, wanted] = tile, variant
         return self._fitted[kernel, wanted]
 
 

@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+import torch
+
 from varattn.backends.triton.launch import Launcher
 from varattn.backends.triton.tiles import Tile, Tiles
 from varattn.call import Gradients, Outputs, Upstream
@@ -31,9 +33,11 @@ def tune(problem: Problem, seconds_each: float, log: Callable[[str], None]) -> s
 
 def neighbours(tile: Tile) -> Iterator[Tile]:
     """One change at a time, but for a side that changes along with the warps."""
-    rows, keys, warps, stages, chunk, _ = tile
+    rows, keys, warps, stages, chunk, _, registers = tile
     changes = [{"stages": stages + 1}, {"stages": stages - 1}]
     changes += [{"chunk": width} for width in (32, 64, 256) if width != chunk]
+    if not torch.version.hip:  # room for four blocks of four warps, for three, and no limit
+        changes += [{"registers": most} for most in (128, 168, 0) if most != registers]
     for factor in (2, 0.5):
         more = {"rows": int(rows * factor)}, {"keys": int(keys * factor)}
         with_warps = {"warps": int(warps * factor)}
@@ -100,5 +104,4 @@ def _checked_job(problem: Problem, kernel: str, tile: Tile) -> Callable[[], obje
 
 def _written(tile: Tile) -> str:
     """Without the defaults at its end."""
-    length = 6 if tile.launches != 1 else 4 if tile == Tile(*tile[:4]) else 5
-    return str(tuple(tile[:length]))
+    return next(str(tile[:n]) for n in range(4, len(tile) + 1) if Tile(*tile[:n]) == tile)
