@@ -55,7 +55,7 @@ class Run:
         self.optimizer.zero_grad()
         self.slots, losses, start = 0, [], time.perf_counter()
         for batch in self.job.batches:
-            losses.append(self._step(batch))
+            losses.append(self.step(batch))
             if not math.isfinite(losses[-1]):
                 raise UsageError(
                     f"the loss is not finite at step {len(losses)}; try a --learning-rate below "
@@ -70,12 +70,12 @@ class Run:
             "slots": self.slots,
             "seconds": seconds,
             "tokens_a_second": tokens / seconds,
-            "peak_bytes": _peak_bytes(self.device),
+            "peak_bytes": peak_bytes(self.device),
             "losses": losses,
             "held_out_loss": self._held_out_loss(),
         }
 
-    def _step(self, examples: Batch) -> float:
+    def step(self, examples: Batch) -> float:
         loss = self._loss(examples)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
@@ -119,7 +119,7 @@ def _with_lora(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def _peak_bytes(device: torch.device) -> int | None:
+def peak_bytes(device: torch.device) -> int | None:
     """On a GPU, what torch allocated. On a CPU, the whole process; None where that is not told."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
