@@ -50,7 +50,7 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
         bench += ["--workloads", "tiny", "--seconds", "0.01"]
     elif importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, _WORKERS)), "--dist", "worksteal"]
-    plan = [Step("GPU tests", tests, 220, {}, (" passed",))]
+    plan = [Step("GPU tests", tests, 190, {}, (" passed",))]
 
     sample = [*_PYTEST, "tests/test_clamping.py", "tests/test_cases.py", "-k", _UNDER_SANITIZER]
     if rehearse:  # the sanitizer cannot start a program without a GPU driver
@@ -62,8 +62,8 @@ def steps(folder: Path, rehearse: bool) -> list[Step]:
         # With torch's cache, a stray access would land in a neighbouring tensor unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         proof = (" passed", "ERROR SUMMARY: 0 errors")
-        plan.append(Step("compute-sanitizer", command, 90, uncached, proof))
-    plan.append(Step("Benchmark", bench, 160, {}))
+        plan.append(Step("compute-sanitizer", command, 80, uncached, proof))
+    plan.append(Step("Benchmark", bench, 200, {}))
     # Compiling takes most of the time, and a free T4 comes with two cores.
     patience = -(-_WORKERS // (os.cpu_count() or 1))
     return [step._replace(seconds=step.seconds * patience) for step in plan]

@@ -1,7 +1,7 @@
 """Fine-tuning speed, with the runs of `varattn compare` taking turns at each step.
 
 Drift in the machine's speed then touches all runs alike. Each has a process of its own: in a
-shared one, a run would reuse the memory that the last had just freed. Exits with 1 if losses differ.
+shared one, a run would reuse memory that the last had just freed. Exits with 1 if losses differ.
 """
 
 import argparse

@@ -1,13 +1,13 @@
 """The tiles for each card. `varattn bench --tiles` prints rows in this form.
 
-They were chosen on the evidence of the compiled code (`python -m bench.compiled`); none has been
-timed. Short sequences get tiles that waste little on the diagonal and leave room for a second
-block on a multiprocessor, which hides each block's start and end. Long ones get the fewest
-instructions per matrix instruction that do not spill.
+sm_90's rows for heads of 64 and 128 were timed on an H100. The others were chosen on the evidence
+of the compiled code (`python -m bench.compiled`). Short sequences get tiles that waste little on
+the diagonal and leave room for a second block on a multiprocessor, which hides each block's start
+and end. Long ones get the fewest instructions per matrix instruction that do not spill.
 """
 
 # (card, precision, head size, length): the tiles of the forward, dQ and dK/dV kernels.
-# A tile is (rows, keys, warps, stages), then its chunk and launches if need be: see `Tile`.
+# A tile is (rows, keys, warps, stages), then chunk, launches and registers if need be: see `Tile`.
 # fmt: off
 TABLE: dict[tuple[str, str, int, str], tuple[tuple[int, ...], ...]] = {
     ("sm_80", "half", 64, "short"): ((128, 32, 4, 3), (128, 32, 4, 3), (32, 64, 4, 3)),
@@ -24,8 +24,8 @@ TABLE: dict[tuple[str, str, int, str], tuple[tuple[int, ...], ...]] = {
 
     ("sm_90", "half", 64, "short"): ((64, 32, 4, 3, 256, 1, 96), (64, 32, 4, 3), (64, 64, 4, 3)),
     ("sm_90", "half", 64, "long"): ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    ("sm_90", "half", 128, "short"): ((64, 32, 4, 3), (64, 32, 4, 2), (32, 64, 4, 3)),
-    ("sm_90", "half", 128, "long"): ((64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
+    ("sm_90", "half", 128, "short"): ((64, 32, 4, 3), (64, 32, 4, 2, 256, 1, 168), (32, 64, 4, 3)),
+    ("sm_90", "half", 128, "long"): ((64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
     ("sm_90", "half", 256, "any"): ((128, 32, 8, 3), (128, 32, 8, 2), (32, 64, 4, 2, 256, 2)),
 
     ("sm_100", "half", 64, "short"): ((128, 64, 8, 3), (128, 32, 8, 3), (32, 64, 4, 3)),

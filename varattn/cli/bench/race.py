@@ -47,11 +47,7 @@ def race(problem: Problem, names: Sequence[str], seconds_each: float) -> dict[st
             }
             continue
         jobs[name, "forward_seconds"], jobs[name, "total_seconds"] = runner.forward, runner.both
-    # Handing a GPU's backward to autograd's thread can take longer than a short pack's kernels.
-    # Training pays for that once a step, not once a layer.
-    with torch.autograd.set_multithreading_enabled(False):
-        times = median_seconds(jobs, device, seconds_each)
-    for (name, figure), seconds in times.items():
+    for (name, figure), seconds in median_seconds(jobs, device, seconds_each).items():
         results[name][figure] = seconds
     return results
 
