@@ -17,12 +17,12 @@ import triton
 from bench import compiled_cuda, work
 from tests.gpusim.driver import CARDS, UNKNOWN_CARD, StandInDriver, active
 from tests.gpusim.machine_code import inspect_launch, loop_cells
+from varattn.backends.call import UNBOUNDED, Gradients, Outputs, Upstream
 from varattn.backends.triton.launch import Launcher
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class
-from varattn.call import UNBOUNDED, Gradients, Outputs, Upstream
-from varattn.checks import Options, describe_call
 from varattn.cli.console import positive_int, progress, table
 from varattn.cli.workloads import draw_lengths
+from varattn.plan.checks import Options, describe_call
 
 TARGETS = [arch for arch in CARDS if arch != "sm_75"]
 _PACK = 16  # sequences a call, which decides the tile class

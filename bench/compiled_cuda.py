@@ -7,7 +7,7 @@ import torch
 
 from tests.gpusim.cuda_driver import CudaDriver, attached
 from tests.gpusim.machine_code import inspect_cubin, loop_cells
-from varattn.attention import varlen_attention
+from varattn.api.attention import varlen_attention
 from varattn.backends.cuda import compiler
 from varattn.backends.cuda.variants import Variant
 from varattn.cli.console import progress, table

@@ -1,4 +1,4 @@
-// The dropout generator of varattn/dropout.py. A cell stays if its bits reach Params::drop_below.
+// The dropout generator of varattn/backends/dropout.py. A cell stays if its bits reach Params::drop_below.
 #pragma once
 
 #include "params.h"

@@ -1,4 +1,4 @@
-// One attention call as plain data. varattn/call.py gives the meaning of each field, and
+// One attention call as plain data. varattn/backends/call.py gives the meaning of each field, and
 // varattn/backends/params.py has the same layout.
 #pragma once
 

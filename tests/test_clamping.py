@@ -13,8 +13,8 @@ from tests.gpusim.emulator import EmulatingDriver
 from tests.gpusim.interpreter import interpreted
 from tests.targets import needs_gpu, target_named
 from varattn.backends import BACKENDS
-from varattn.call import Gradients, Outputs, Upstream
-from varattn.checks import Options, describe_call
+from varattn.backends.call import Gradients, Outputs, Upstream
+from varattn.plan.checks import Options, describe_call
 
 
 def run_with_bad_boundaries(seed, device="cpu", backend="triton"):

@@ -12,8 +12,8 @@ import torch
 import varattn
 from tests.problem import boundaries
 from varattn.backends import cpu
-from varattn.call import Outputs
-from varattn.checks import Options, describe_call
+from varattn.backends.call import Outputs
+from varattn.plan.checks import Options, describe_call
 
 
 def test_several_python_threads_at_once(threads):
@@ -87,8 +87,8 @@ def test_boundaries_that_another_thread_changes_touch_nothing_outside(threads):
 OUT_OF_MEMORY = """
 import resource, torch, varattn
 from varattn.backends import cpu
-from varattn.call import Outputs
-from varattn.checks import Options, describe_call
+from varattn.backends.call import Outputs
+from varattn.plan.checks import Options, describe_call
 q, cu = torch.ones(1, 1, 8), torch.zeros(2**26, dtype=torch.int32)
 call = describe_call(q, q, q, cu, None, True, None, None, Options())
 outputs = Outputs.empty(call)

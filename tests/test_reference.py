@@ -8,7 +8,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from tests.problem import boundaries
-from varattn import dropout, reference
+from varattn import reference
+from varattn.backends import dropout
 
 
 def test_matches_sdpa():

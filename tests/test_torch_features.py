@@ -13,7 +13,7 @@ from tests.accuracy import check, judge
 from tests.cases import CAUSAL, EVERYTHING, every_feature
 from tests.problem import Case, boundaries, draw, solve
 from tests.targets import Target
-from varattn.checks import Options, describe_call
+from varattn.plan.checks import Options, describe_call
 
 
 @pytest.fixture(autouse=True)

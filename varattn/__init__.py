@@ -4,8 +4,9 @@ The names in `__all__` are the public API. Every submodule is private.
 """
 
 import _varattn_hook
-from varattn.attention import VarlenAttention, varlen_attention
-from varattn.compat import (
+from varattn import legacy  # noqa: F401  (registers the names that saved files hold)
+from varattn.api.attention import VarlenAttention, varlen_attention
+from varattn.api.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -13,7 +14,7 @@ from varattn.compat import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from varattn.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
+from varattn.api.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
 
 __all__ = [
     "VarlenAttention",

@@ -10,9 +10,16 @@ import torch
 from torch import Tensor
 
 from varattn import backends
-from varattn.boundaries import may_read, read_sequences
-from varattn.call import LOG2_E, TENSOR_FIELDS, Call, Gradients, Outputs, Upstream
-from varattn.checks import check_sizes
+from varattn.backends.boundaries import may_read, read_sequences
+from varattn.backends.call import (
+    LOG2_E,
+    TENSOR_FIELDS,
+    Call,
+    Gradients,
+    Outputs,
+    Upstream,
+    check_sizes,
+)
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from varattn import dropout
+from varattn.backends import dropout
 
 
 class Block(NamedTuple):

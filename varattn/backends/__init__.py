@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from varattn.backends import cpu, cuda, portable, triton
-from varattn.call import Call, Gradients, Outputs, Upstream
+from varattn.backends.call import Call, Gradients, Outputs, Upstream
 from varattn.environment import setting
 
 

@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from varattn.backends.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
 from varattn.backends.params import params_of
-from varattn.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
 
 
 def why_not(call: Call) -> str | None:

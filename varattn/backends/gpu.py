@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from varattn.call import Call
+from varattn.backends.call import Call
 
 MOST_BLOCKS = 2**31 - 1  # in a CUDA grid
 _MOST_PARTS = 8  # of one key tile's rows

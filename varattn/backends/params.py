@@ -5,8 +5,8 @@ from ctypes import Structure, c_float, c_int, c_longlong, c_uint, c_void_p
 import torch
 from torch import Tensor
 
-from varattn import dropout
-from varattn.call import Call
+from varattn.backends import dropout
+from varattn.backends.call import Call
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from varattn import dropout
-from varattn.boundaries import Indices, read_sequences
-from varattn.call import LOG2_E, Call, Gradients, Outputs, Upstream
+from varattn.backends import dropout
+from varattn.backends.boundaries import Indices, read_sequences
+from varattn.backends.call import LOG2_E, Call, Gradients, Outputs, Upstream
 
 _TILE = 256  # queries, and keys
 _BATCH_ELEMENTS = 2**20  # sequences share a batch until a tile's scores or rows reach this size

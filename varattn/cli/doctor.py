@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from varattn import backends, reference
-from varattn.attention import varlen_attention
-from varattn.checks import Options, describe_call
+from varattn.api.attention import varlen_attention
 from varattn.cli.bench.problem import allowed_error
 from varattn.cli.console import default_device, first_line, hardware, note, table, versions
+from varattn.plan.checks import Options, describe_call
 
 _FORMAT = 1  # of the JSON
 _PACKAGES = "varattn torch triton cuda-bindings transformers trl peft datasets numpy flash-attn"

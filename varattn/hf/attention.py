@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.attention import apply
-from varattn.checks import Options
+from varattn.api.attention import apply
+from varattn.api.packing import pad_input
 from varattn.hf import support
 from varattn.hf.carrier import mask_in
 from varattn.hf.closures import Pattern, mask_function_of
@@ -15,7 +15,7 @@ from varattn.hf.describe import described
 from varattn.hf.documents import Documents, documents_in, starts_of, within_documents
 from varattn.hf.mask import Mask
 from varattn.hf.plan import Dense, Packed, plan
-from varattn.packing import pad_input
+from varattn.plan.checks import Options
 
 # Keywords that may carry a tensor: those that we read, and those meant for others.
 _KNOWN_TENSORS = frozenset(

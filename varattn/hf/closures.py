@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from varattn.call import UNBOUNDED
+from varattn.backends.call import UNBOUNDED
 
 
 @dataclasses.dataclass

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from varattn.boundaries import may_read, read_boundaries
-from varattn.packing import document_starts
+from varattn.api.packing import document_starts
+from varattn.backends.boundaries import may_read, read_boundaries
 
 
 class Documents(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from varattn.call import UNBOUNDED
+from varattn.api.packing import boundaries_of, longest
+from varattn.backends.call import UNBOUNDED
 from varattn.hf.closures import Pattern
 from varattn.hf.documents import (
     Documents,
@@ -16,7 +17,6 @@ from varattn.hf.documents import (
 )
 from varattn.hf.mask import Mask
 from varattn.hf.sequences import Rows, cut, require_no_documents_after_a_prefix
-from varattn.packing import boundaries_of, longest
 
 
 class Packed(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.boundaries import may_read
+from varattn.backends.boundaries import may_read
 from varattn.hf import support
 from varattn.hf.documents import Documents, starts_of
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from varattn.api.packing import boundaries_at, boundaries_of
 from varattn.hf.documents import Documents, starts_of
-from varattn.packing import boundaries_at, boundaries_of
 
 
 class Rows(NamedTuple):

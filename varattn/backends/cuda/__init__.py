@@ -6,9 +6,9 @@ from types import ModuleType
 
 import torch
 
+from varattn.backends.call import Call, Gradients, Outputs, Upstream
 from varattn.backends.cuda import placement
 from varattn.backends.cuda.variants import MAX_HEAD_SIZE
-from varattn.call import Call, Gradients, Outputs, Upstream
 
 _MAX_HEADS = 2**24  # so that a dense tensor's strides fit the kernels' 32 bits
 

@@ -43,7 +43,7 @@ def version() -> tuple[int, int]:
 def sources() -> dict[bytes, bytes]:
     """By file name. A wheel has them inside the package, and a checkout beside it."""
     root = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-    paths = sorted([*root.glob("*.h"), *root.glob("cuda/*.cu"), *root.glob("cuda/*.cuh")])
+    paths = sorted([*root.glob("*.h"), *root.glob("cuda/mma_sync/*.cu*")])
     if not paths:
         raise CudaError(f"varattn's CUDA sources are not in {_PACKAGE}; reinstall varattn")
     return {path.name.encode(): path.read_bytes() for path in paths}

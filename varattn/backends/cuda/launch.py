@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from varattn.backends import gpu as shared
+from varattn.backends.call import Call, Gradients, Outputs, Upstream
 from varattn.backends.cuda import compiler, placement
 from varattn.backends.cuda.driver import Gpu
 from varattn.backends.cuda.variants import Tile, Variant
 from varattn.backends.params import Params, params_of
-from varattn.call import Call, Gradients, Outputs, Upstream
 
 _CHUNK = 8  # elements in 16 bytes
 # For each multiprocessor. Two fit at once, and the heaviest tile has twice the mean work.

@@ -1,4 +1,4 @@
-"""What is fixed when a kernel is compiled: the macros of csrc/cuda/variant.cuh.
+"""What is fixed when a kernel is compiled: the macros of csrc/cuda/mma_sync/variant.cuh.
 
 CMake runs this file for the variants that it builds, so it imports only the standard library.
 """

@@ -5,7 +5,7 @@ import importlib
 import re
 from types import ModuleType
 
-from varattn.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
+from varattn.backends.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
 
 _OLDEST = (3, 6)
 

@@ -7,15 +7,14 @@ import torch
 import triton
 from torch import Tensor
 
-from varattn import dropout
-from varattn.backends import gpu
-from varattn.backends.triton.arguments import Pack, Rows, Scoring
-from varattn.backends.triton.backward_kernels import add_parts, key_gradients, query_gradients
+from varattn.backends import dropout, gpu
+from varattn.backends.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 from varattn.backends.triton.card import Card, current_card, why_unusable
-from varattn.backends.triton.forward_kernel import attend
+from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
+from varattn.backends.triton.kernels.backward import add_parts, key_gradients, query_gradients
+from varattn.backends.triton.kernels.forward import attend
 from varattn.backends.triton.tiles import Tile, Tiles, length_class
 from varattn.backends.triton.variants import family_of, power_of_two
-from varattn.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 
 _ALWAYS_FITS = 2**22  # programs in a grid
 # A tile of keys is heavy if more queries see it than both 1/48 of the pack's and 256.

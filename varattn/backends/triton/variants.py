@@ -5,8 +5,8 @@ import functools
 import torch
 import triton.language as tl
 
-from varattn.backends.triton.arguments import Columns, Variant
 from varattn.backends.triton.card import Card
+from varattn.backends.triton.kernels.arguments import Columns, Variant
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, smaller, without_wgmma
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from varattn import backends
-from varattn.attention import varlen_attention
+from varattn.api.attention import varlen_attention
+from varattn.api.packing import pad_input
 from varattn.cli.bench.problem import Problem
-from varattn.packing import pad_input
 
 _MOST_MASK_CELLS = 2**29
 

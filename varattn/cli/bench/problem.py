@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from varattn.attention import varlen_attention
-from varattn.call import Call
-from varattn.checks import Options, describe_call
+from varattn.api.attention import varlen_attention
+from varattn.backends.call import Call
+from varattn.plan.checks import Options, describe_call
 
 _RESULTS = ("output", "dQ", "dK", "dV")
 

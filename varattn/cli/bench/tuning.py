@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from varattn.backends.call import Gradients, Outputs, Upstream
 from varattn.backends.triton.launch import Launcher
 from varattn.backends.triton.tiles import Tile, Tiles
-from varattn.call import Gradients, Outputs, Upstream
 from varattn.cli.bench.measure import median_seconds
 from varattn.cli.bench.peers import Unavailable
 from varattn.cli.bench.problem import Problem

@@ -7,7 +7,7 @@ would fuse `x * c - m` into an FMA whose rounding error overflows exp2 when logi
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.arguments import Chunks, Scoring
+from varattn.backends.triton.kernels.arguments import Chunks, Scoring
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -91,7 +91,7 @@ def probabilities(scoring: Scoring, x: tl.tensor, top: tl.tensor, log_sum: tl.te
 
 @triton.jit
 def kept(scoring: Scoring, token: tl.tensor, head: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Which cells dropout keeps: the generator of varattn/dropout.py."""
+    """Which cells dropout keeps: the generator of varattn/backends/dropout.py."""
     seed = tl.load(scoring.seed)
     row_word = _mix(seed.to(tl.uint32) + token.to(tl.uint32))
     row_word = _mix(row_word + head.to(tl.uint32) * _DROPOUT_STEP)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.arguments import LENGTHS, Pack, Rows, Scoring
-from varattn.backends.triton.memory import (
+from varattn.backends.triton.kernels.arguments import LENGTHS, Pack, Rows, Scoring
+from varattn.backends.triton.kernels.memory import (
     load_rows,
     log_sums,
     place_of_keys,
@@ -13,7 +13,7 @@ from varattn.backends.triton.memory import (
     store_rows,
     zero_rows,
 )
-from varattn.backends.triton.scores import (
+from varattn.backends.triton.kernels.scores import (
     INFINITY,
     LN_2,
     LOG2_E,
@@ -23,7 +23,7 @@ from varattn.backends.triton.scores import (
     scaled,
     slopes_of,
 )
-from varattn.backends.triton.sequence import (
+from varattn.backends.triton.kernels.sequence import (
     find_tile,
     first_row_of,
     key_span,

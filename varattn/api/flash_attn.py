@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.attention import varlen_attention
-from varattn.checks import NO_WINDOW, require_flag, require_tensor
+from varattn.api.attention import varlen_attention
+from varattn.plan.checks import NO_WINDOW, require_flag, require_tensor
 
 _PACKED_DIMS = ("tokens", "heads", "head size")
 _BATCHED_DIMS = ("batch", *_PACKED_DIMS)

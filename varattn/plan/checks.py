@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from varattn.call import KERNEL_DTYPES, MAX_ROWS, UNBOUNDED, Call
+from varattn.backends.call import KERNEL_DTYPES, UNBOUNDED, Call
 
 NO_WINDOW = (-1, -1)
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
@@ -85,27 +85,6 @@ def describe_call(
         sinks, seed, options.extent, options.real_k, longest_q, longest_k, left, right, scale,
         softcap, dropout_p, options.backend,
     )  # fmt: skip
-
-
-def check_sizes(call: Call) -> None:
-    """The checks left for the op: while torch.compile traces, these numbers may be unknown."""
-    (tokens, heads, _), (keys, kv_heads, _) = call.q.shape, call.k.shape
-    entries = call.cu_q.numel()
-    if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
-        raise ValueError(
-            f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
-            f"each must be at most {MAX_ROWS}. Split the pack"
-        )
-    if not 1 <= entries <= MAX_ROWS:
-        raise ValueError(
-            f"cu_seqlens has {entries} entries; it must have one more than there are sequences, "
-            f"and at most {MAX_ROWS}"
-        )
-    if call.longest_q < 0 or call.longest_k < 0:
-        name = "max_seqlen" if call.longest_q < 0 else "max_seqlen_k"
-        raise ValueError(
-            f"{name} is {min(call.longest_q, call.longest_k)}; it must not be negative"
-        )
 
 
 def require_tensor(name: str, value: Any, *dims: str) -> None:

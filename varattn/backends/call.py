@@ -104,6 +104,27 @@ class Gradients(NamedTuple):
         return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), delta)
 
 
+def check_sizes(call: Call) -> None:
+    """The checks left for the op: while torch.compile traces, these numbers may be unknown."""
+    (tokens, heads, _), (keys, kv_heads, _) = call.q.shape, call.k.shape
+    entries = call.cu_q.numel()
+    if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
+        raise ValueError(
+            f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
+            f"each must be at most {MAX_ROWS}. Split the pack"
+        )
+    if not 1 <= entries <= MAX_ROWS:
+        raise ValueError(
+            f"cu_seqlens has {entries} entries; it must have one more than there are sequences, "
+            f"and at most {MAX_ROWS}"
+        )
+    if call.longest_q < 0 or call.longest_k < 0:
+        name = "max_seqlen" if call.longest_q < 0 else "max_seqlen_k"
+        raise ValueError(
+            f"{name} is {min(call.longest_q, call.longest_k)}; it must not be negative"
+        )
+
+
 def past_kernel_limits(call: Call) -> str | None:
     """Why no hand-written kernel takes this call, and the cure; None if they do."""
     if call.q.dtype not in KERNEL_DTYPES:

@@ -7,8 +7,8 @@ dQ = dS K    dK = dS' Q    dV = P' dO
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.arguments import LENGTHS, Pack, Rows, Scoring
-from varattn.backends.triton.memory import (
+from varattn.backends.triton.kernels.arguments import LENGTHS, Pack, Rows, Scoring
+from varattn.backends.triton.kernels.memory import (
     load_rows,
     load_stat,
     load_stats,
@@ -19,7 +19,7 @@ from varattn.backends.triton.memory import (
     store_rows,
     zero_rows,
 )
-from varattn.backends.triton.scores import (
+from varattn.backends.triton.kernels.scores import (
     INFINITY,
     add_weighted,
     kept,
@@ -28,7 +28,7 @@ from varattn.backends.triton.scores import (
     row_products,
     slopes_of,
 )
-from varattn.backends.triton.sequence import (
+from varattn.backends.triton.kernels.sequence import (
     find_tile,
     first_row_of,
     key_span,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from varattn import ops
-from varattn.checks import NO_WINDOW, Options, describe_call
+from varattn.plan.checks import NO_WINDOW, Options, describe_call
 
 
 class VarlenAttention(torch.autograd.Function):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.arguments import Chunks, Rows
+from varattn.backends.triton.kernels.arguments import Chunks, Rows
 
 
 class Place(NamedTuple):

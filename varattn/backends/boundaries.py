@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from varattn.call import Call
+from varattn.backends.call import Call
 from varattn.environment import setting
 
 Indices = NDArray[np.int64]

@@ -1,0 +1,1 @@
+"""What users call. The package itself exports it."""

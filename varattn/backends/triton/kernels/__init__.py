@@ -1,0 +1,1 @@
+"""The Triton kernels, and the device helpers that they share."""
