@@ -33,7 +33,7 @@ if(VARATTN_SANITIZE)
 endif()
 
 if(VARATTN_RUNNER)
-  add_executable(_cpu tests/native/runner.cpp)
+  add_executable(_cpu tests/backends/cpu/native/runner.cpp)
   target_include_directories(_cpu PRIVATE csrc/cpu)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

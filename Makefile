@@ -29,7 +29,7 @@ ARCHITECTURES ?= 75;80
 cuda-build: $(READY)
 	$(call build,cuda,-DVARATTN_CPU=OFF -DVARATTN_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)')
 
-CPU_TESTS := tests/test_cases.py tests/test_cpu_kernel.py -k cpu
+CPU_TESTS := tests/backends/test_cases.py tests/backends/cpu/test_kernel.py -k cpu
 
 # The CPU kernel's tests under AddressSanitizer and UBSan. It needs GCC.
 test-sanitized: $(READY)
@@ -37,7 +37,7 @@ test-sanitized: $(READY)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(PYTEST) --capture=sys --cpu-module=$$(ls build/sanitized/_cpu.*.so) $(CPU_TESTS) \
-		tests/test_cpu_process.py tests/test_promises.py
+		tests/backends/cpu/test_process.py tests/backends/test_promises.py
 
 # The table of cases on Arm, and on an x86-64 with only SSE2. It needs qemu-user and a cross compiler.
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
@@ -45,12 +45,12 @@ test-emulated: $(READY)
 	$(call build,arm,-DVARATTN_RUNNER=ON $(ARM))
 	$(PYTEST) --cpu-runner='qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/_cpu' $(CPU_TESTS)
 	$(call build,x86,-DVARATTN_RUNNER=ON)
-	$(PYTEST) --cpu-runner='qemu-x86_64 -cpu Opteron_G1 build/x86/_cpu' tests/test_cases.py -k cpu
+	$(PYTEST) --cpu-runner='qemu-x86_64 -cpu Opteron_G1 build/x86/_cpu' tests/backends/test_cases.py -k cpu
 
 # Compiles every row of the tile table for its card, plain and with all features on, and emulates
 # the rows that `make test` leaves out.
 tiles-check: $(READY)
-	$(BIN)/python -m bench.compiled --all
+	$(BIN)/python -m tools.compiled --all
 	$(PYTEST) -m every_tile
 
 OLDEST := VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.* transformers==5.17.*'
@@ -63,7 +63,7 @@ tiles-check-oldest:
 
 # Installs nothing: it uses the local environment if there is one, and otherwise $(PYTHON)'s packages.
 gpu-check:
-	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m bench.gpu_check \
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tools.gpu_check \
 		$(if $(OUT),--out '$(OUT)') $(if $(REHEARSE),--rehearse)
 
 clean:

@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from tests.gpusim.cuda_driver import CudaDriver, attached
-from tests.gpusim.driver import StandInDriver, active
+from tools.gpusim.cuda_driver import CudaDriver, attached
+from tools.gpusim.driver import StandInDriver, active
 from varattn.cli.bench.measure import peak_bytes
 from varattn.cli.bench.peers import OURS, PEERS
 from varattn.cli.bench.problem import Problem, Shape

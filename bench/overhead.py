@@ -9,7 +9,7 @@ import torch
 import triton
 
 import varattn
-from tests.gpusim.driver import StandInDriver, active
+from tools.gpusim.driver import StandInDriver, active
 from varattn import backends, ops
 from varattn.cli.bench.measure import median_seconds
 from varattn.cli.console import hardware, table

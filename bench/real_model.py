@@ -4,6 +4,7 @@ Exits with 1 if they differ, or if the control, which lets documents leak, does 
 """
 
 import argparse
+import contextlib
 import os
 import sys
 from typing import Any
@@ -12,10 +13,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from tests.targets import target_named
+from tools.gpusim.interpreter import interpreted
 from varattn.cli.compare import training
 from varattn.cli.compare.arms import Batch
-from varattn.cli.console import positive_int, table
+from varattn.cli.console import default_device, positive_int, table
 from varattn.cli.data import Data
 from varattn.cli.pretrained import load_model, load_tokenizer
 from varattn.cli.workloads import built_in_texts
@@ -55,15 +56,17 @@ def main() -> int:
     model = load_model(options.model, "eager")
     whole = data.token_ids(load_tokenizer(options.model), options.examples)
     examples = [ids[: options.max_length] for ids in whole]
+    device = torch.device("cpu") if options.backend == "cpu" else default_device()
+    stands_in = options.backend == "triton" and device.type == "cpu"
     with (
-        target_named(options.backend) as target,
+        interpreted() if stands_in else contextlib.nullcontext(),
         mock.patch.dict(os.environ, VARATTN_BACKEND=options.backend),
     ):
-        model.to(target.device)
+        model.to(device)
         want_loss, want = run(model, "eager", [[ids] for ids in examples])
         rows, agrees = [["run", "loss", "worst gradient error", "matches"]], []
         rows.append(["eager, one by one", f"{want_loss:.6f}", "", ""])
-        ours = f"varattn on {target.backend}{' (interpreted)' * target.interpreted}, packed"
+        ours = f"varattn on {options.backend}{' (interpreted)' * stands_in}, packed"
         for name, attention in ((ours, "varattn"), ("control: sdpa, packed", "sdpa")):
             loss, got = run(model, attention, [examples])
             errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(got, want, strict=True)]

@@ -6,20 +6,22 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.native.runner import Runner
+from tests.backends.cpu.native.runner import Runner
 from tests.targets import TARGETS, target_named
 from varattn import ops
 from varattn.cli import main
 
 _ON_GPU = [
-    *("test_gpu", "test_gpu_variants"),
-    *("test_hf_batches", "test_hf_generation", "test_hf_training"),
+    *("backends/test_gpu.py", "backends/triton/test_gpu_variants.py"),
+    *("hf/test_batches.py", "hf/test_generation.py", "hf/test_training.py"),
 ]
 
 
 def pytest_addoption(parser):
     parser.addoption("--cpu-module", help="another build of varattn._cpu to test")
-    parser.addoption("--cpu-runner", help="a command that runs tests/native/runner.cpp, to test")
+    parser.addoption(
+        "--cpu-runner", help="a command that runs tests/backends/cpu/native/runner.cpp, to test"
+    )
 
 
 def pytest_configure(config):
@@ -41,7 +43,7 @@ def pytest_collection_modifyitems(items):
         if hasattr(item, "callspec") and "target" in item.callspec.params:
             on_gpu = item.callspec.params["target"] != "cpu"
         else:
-            on_gpu = item.path.stem in _ON_GPU
+            on_gpu = any(map(item.path.match, _ON_GPU))
         if on_gpu:
             item.add_marker("gpu")
 

@@ -45,7 +45,7 @@ def target_named(name, long=False):
         pytest.skip("needs a GPU from Ampere on")
     target = Target(backend, "cuda" if HAS_GPU and backend != "cpu" else "cpu", bool(turing))
     if target.interpreted:
-        from tests.gpusim import driver, emulator, interpreter
+        from tools.gpusim import driver, emulator, interpreter
 
         with (
             driver.active(emulator.EmulatingDriver("sm_80")) if long else interpreter.interpreted()
@@ -60,7 +60,7 @@ def target_named(name, long=False):
 
 @contextlib.contextmanager
 def _cuda_ready(target):
-    from tests.gpusim.cuda_driver import CudaDriver, as_ptx, attached
+    from tools.gpusim.cuda_driver import CudaDriver, as_ptx, attached
 
     if not HAS_GPU:
         with attached(CudaDriver("sm_75" if target.turing else "sm_80")) as stand_in:

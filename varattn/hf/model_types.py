@@ -1,6 +1,6 @@
 """The model types whose packed batches match their examples run alone.
 
-`python -m bench.models --write-types` writes this file.
+`python -m tools.model_matrix --write-types` writes this file.
 """
 
 _NAMES = """

@@ -1,7 +1,7 @@
 """The tiles for each card. `varattn bench --tiles` prints rows in this form.
 
 sm_90's rows for heads of 64 and 128 were timed on an H100. The others were chosen on the evidence
-of the compiled code (`python -m bench.compiled`). Short sequences get tiles that waste little on
+of the compiled code (`python -m tools.compiled`). Short sequences get tiles that waste little on
 the diagonal and leave room for a second block on a multiprocessor, which hides each block's start
 and end. Long ones get the fewest instructions per matrix instruction that do not spill.
 """

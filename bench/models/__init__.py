@@ -1,1 +1,0 @@
-"""Which of transformers' model types work with varattn: `python -m bench.models`."""

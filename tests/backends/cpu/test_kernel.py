@@ -1,0 +1,60 @@
+"""What only the C++ kernel has: instruction sets, many threads and its own conversions."""
+
+import pytest
+import torch
+
+import varattn
+from tests.accuracy import check
+from tests.backends.test_clamping import run_with_bad_boundaries
+from tests.cases import CASES, CAUSAL, random_case
+from tests.problem import Case, boundaries, draw
+from tests.targets import Target
+from varattn.backends import cpu
+
+CPU = Target("cpu")
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request, monkeypatch):
+    if request.param not in cpu._extension().instruction_sets():
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setattr(cpu, "instruction_set", lambda: request.param)
+
+
+@pytest.mark.usefixtures("instruction_set")
+class TestEachInstructionSet:
+    def test_table(self):
+        for case in CASES.values():
+            check(draw(case), CPU)
+
+    def test_bad_boundaries_touch_nothing_outside(self, threads):
+        """The ops refuse them first. `make test-sanitized` sees what a crash would not show."""
+        for seed in range(200):
+            threads(seed % 3 + 1)
+            assert run_with_bad_boundaries(seed, backend="cpu").dq.shape == (70, 4, 16)
+
+    def test_random(self, threads):
+        for seed in range(100, 250):
+            threads(seed % 3 + 1)
+            check(draw(random_case(seed), seed), CPU)
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+    def test_every_16_bit_value_converts_and_rounds_as_torch_does(self, dtype):
+        """With two equal scores, the output is the mean of two values, rounded once."""
+        every = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype).view(-1, 1, 256)
+        for other in (every, every.roll(1, dims=2), every.roll(3, dims=0)):
+            v = torch.stack([every, other], dim=1).flatten(0, 1)
+            q = torch.zeros(len(v), 1, 1, dtype=dtype)
+            out = varattn.varlen_attention(q, q, v, boundaries([2] * len(every)), backend="cpu")
+            want = ((every.float() + other.float()) / 2).to(dtype)
+            tiny = torch.finfo(torch.float32).tiny  # float32's denormals are flushed to zero
+            torch.testing.assert_close(out[::2], want, rtol=0, atol=tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [CAUSAL, {}, {"window_size": (130, 7)}], ids=str)
+def test_many_threads_share_one_key_head(threads, dtype, options):
+    threads(64)
+    problem = draw(Case([900, 300], [700, 650], (3, 1), dtype=dtype, options=options))
+    first = check(problem, CPU)
+    assert all(torch.equal(x, first[name]) for name, x in check(problem, CPU).items())

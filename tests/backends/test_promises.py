@@ -1,0 +1,94 @@
+"""Isolation, determinism and scale, on every backend."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import varattn
+from tests.accuracy import judge
+from tests.cases import CAUSAL
+from tests.problem import Case, boundaries, draw, solve
+from tools.gpusim.interpreter import interpreted
+
+ROWS = ("q", "k", "v", "dout")
+
+
+def by_token(results, rows):
+    return {name: x[:, rows] if name == "lse" else x[rows] for name, x in results.items()}
+
+
+def both_ends(programs):
+    """All of a huge grid would take an hour with no GPU."""
+    return [x for x in range(programs) if min(x, programs - x) < 16]
+
+
+def same_bits(a, b):
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+@pytest.mark.parametrize("filler", [3.0, torch.nan, torch.inf])
+def test_neighbours_change_no_bit(target, filler):
+    problem = draw(Case([37, 45, 41], heads=(6, 2), dtype=torch.float16, options=CAUSAL))
+    before = solve(problem, target)
+    for name in ROWS:
+        getattr(problem, name)[:37] = getattr(problem, name)[82:] = filler
+    after = solve(problem, target)
+    assert same_bits(by_token(before, slice(37, 82)), by_token(after, slice(37, 82)))
+    assert not same_bits(by_token(before, slice(37)), by_token(after, slice(37)))
+
+
+@pytest.mark.long
+def test_same_bits_twice_and_reordered(target, threads):
+    threads(2)
+    case = Case([1000, 37, 2048], heads=(1, 1), size=16, dtype=torch.float16, options=CAUSAL)
+    problem = draw(case)
+    first = solve(problem, target)
+    assert same_bits(first, solve(problem, target))
+
+    order = torch.arange(3085).roll(2048 + 37)
+    moved = {name: getattr(problem, name)[order] for name in ROWS}
+    options = {**CAUSAL, "cu_seqlens": boundaries([37, 2048, 1000])}
+    reordered = dataclasses.replace(problem, options=options, **moved)
+    results = solve(reordered, target)
+    judge(results, reordered)
+    if target.backend != "torch":  # which may round differently
+        assert same_bits(by_token(first, order), results)
+
+
+@pytest.mark.parametrize(("count", "length"), [(65_536, 2), (8_192, 34)])
+def test_very_many_sequences(target, count, length):
+    """The pack repeats four sequences, so every repeat has a known answer."""
+    small = draw(Case([length] * 4, heads=(2, 1), size=16, dtype=torch.float16, options=CAUSAL))
+    moved = {name: getattr(small, name).repeat(count // 4, 1, 1) for name in ROWS}
+    options = {**CAUSAL, "cu_seqlens": boundaries([length] * count)}
+    problem = dataclasses.replace(small, options=options, **moved)
+    if target.interpreted:
+        with interpreted(choose_programs=both_ends) as run:
+            results = solve(problem, target)
+        assert all(grid[0] < 2.1 * count for _, grid, _ in run.launches)
+    elif target.stand_in:
+        target.stand_in.choose_blocks = both_ends
+        results = solve(problem, target)
+        assert all(launch.grid[0] < 2.1 * count for launch in target.stand_in.launches)
+    else:
+        results = solve(problem, target)
+        middle = by_token(results, slice(4 * length, None)), by_token(results, slice(-4 * length))
+        assert target.backend == "torch" or same_bits(*middle)
+        torch.testing.assert_close(*middle)
+    judge(by_token(results, slice(4 * length)), small)
+    judge(by_token(results, slice(-4 * length, None)), small)
+
+
+def test_dropout_follows_the_generator(target):
+    q = torch.randn(20, 2, 16, device=target.device, dtype=target.dtype())
+    cu = boundaries([20]).to(target.device)
+
+    def run():
+        return varattn.varlen_attention(q, q, q, cu, dropout_p=0.5, backend=target.backend)
+
+    torch.manual_seed(1)
+    first, second = run(), run()
+    torch.manual_seed(1)
+    assert torch.equal(run(), first)
+    assert not torch.equal(second, first)

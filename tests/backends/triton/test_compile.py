@@ -1,0 +1,162 @@
+"""The shipped launch path, compiled for real cards behind the stand-in driver."""
+
+import collections
+import random
+
+import pytest
+import torch
+
+import varattn
+from tests.accuracy import check
+from tests.cases import CAUSAL, every_feature
+from tests.problem import Case, draw, solve
+from tests.targets import Target
+from tools.compiled import triton_kernels as compiled
+from tools.gpusim.driver import StandInDriver, active
+from tools.gpusim.interpreter import interpreted
+from varattn.backends.triton.tile_table import TABLE
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose
+from varattn.backends.triton.variants import Family
+from varattn.cli.workloads import draw_lengths
+
+TRITON = Target("triton")
+KERNELS = ["attend", "query_gradients", "key_gradients"]
+
+
+def launches(case, driver):
+    before = len(driver.launches)
+    with active(driver):
+        solve(draw(case), TRITON)
+    return [launch for launch in driver.launches[before:] if launch.name in KERNELS]
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.every_tile), "sm_90"])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 72), (torch.bfloat16, 256), (torch.float32, 64)]
+)
+def test_every_feature_compiles(arch, dtype, size):
+    made = launches(every_feature(dtype, size), StandInDriver(arch))
+    assert {launch.name for launch in made} == set(KERNELS)
+    assert all(launch.binary.startswith(b"\x7fELF") for launch in made)
+
+
+@pytest.mark.parametrize("size", [128, 192, 256])
+def test_the_backward_fits_a_consumer_card(size):
+    case = Case([50, 9], size=size, dtype=torch.bfloat16, options=CAUSAL)
+    made = launches(case, StandInDriver("sm_86"))
+    assert [launch.metadata.shared <= 101_376 for launch in made] == [True] * 3
+
+
+SAMPLE = [
+    TileClass("sm_80", "half", 128, "short"),
+    TileClass("sm_86", "half", 128, "long"),
+    TileClass("sm_89", "half", 64, "short"),
+    TileClass("sm_90", "half", 128, "long"),
+    TileClass("sm_100", "half", 64, "short"),
+    TileClass("sm_120", "half", 128, "short"),
+    TileClass("gfx90a", "half", 64, "long"),
+    TileClass("gfx942", "half", 128, "short"),
+    TileClass("gfx1100", "half", 128, "short"),
+    TileClass("gfx1201", "half", 64, "short"),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "features"),
+    [*((kind, False) for kind in SAMPLE), *((SAMPLE[i], True) for i in (1, 4, 7))],
+    ids=lambda x: getattr(x, "arch", None),
+)
+def test_a_sample_of_the_tile_table(kind, features):
+    """`make tiles-check` does the same for every row."""
+    kernels = list(compiled.compile_class(kind, features))
+    assert len(kernels) >= 3
+    assert {one.kernel: compiled.faults(one) for one in kernels if compiled.faults(one)} == {}
+
+
+def test_control_poor_tiles_are_found_out(monkeypatch):
+    poor = Tiles(Tile(128, 128, 4, 2), Tile(128, 64, 8, 3), Tile(16, 64, 4, 1))
+    monkeypatch.setattr("varattn.backends.triton.variants.choose", lambda kind: poor)
+    monkeypatch.setattr("varattn.backends.triton.launch.family_of", Family)
+    kernels = compiled.compile_class(TileClass("sm_86", "half", 128, "short"), features=False)
+    forward, dq, dkv = map(compiled.faults, kernels)
+    assert ("spills" in forward, "does not fit" in dq, dkv) == (
+        True,
+        True,
+        ["loads are not pipelined"],
+    )
+
+
+def test_every_row_of_the_table_is_one_that_tiles_check_compiles():
+    reached = {choose(kind) for arch in compiled.TARGETS for kind in compiled.tile_classes(arch)}
+    assert {Tiles(*(Tile(*tile) for tile in row)) for row in TABLE.values()} == reached
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("workload", "most"), [("p3", 1.20), ("gsm8k", 1.55)])
+def test_little_work_is_wasted_on_instruction_data(arch, workload, most):
+    ours, flash, _, _ = compiled.work_ratios(arch, 128, 4, draw_lengths(workload, 1000))
+    assert 1 < ours <= most < flash
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size", "wgmma"), [(33, 5, False), (64, 12, False), (40, 8, True)]
+)
+def test_wgmma_is_only_for_operands_that_load_asynchronously(size, value_size, wgmma):
+    case = Case([9], size=size, value_size=value_size, dtype=torch.float16)
+    made = launches(case, StandInDriver("sm_90"))
+    assert ["wgmma" in launch.assembly for launch in made] == [wgmma] * 3
+
+
+@pytest.mark.parametrize(("hint", "rounds"), [(None, 2), (300, 2), (256, 1)])
+def test_heavy_tiles_of_keys_get_a_round_of_their_own(hint, rounds):
+    case = Case([20, 300], heads=(1, 1), dtype=torch.float16, max_seqlen=hint, options=CAUSAL)
+    with interpreted(multiprocessors=1) as run:
+        check(draw(case), TRITON)
+    name, grid, counts = run.launches[-1]
+    assert (name, grid[2], counts["store"]) == ("key_gradients", rounds, 2 * 320 * 32 * 2)
+
+
+def test_dk_and_dv_in_two_launches():
+    with interpreted("gfx1100") as run:
+        check(draw(Case([30, 9], size=128, dtype=torch.float16, options=CAUSAL)), TRITON)
+    assert [name for name, _, _ in run.launches] == [*KERNELS, "key_gradients"]
+
+
+def test_a_grid_past_the_cards_limit_is_refused():
+    q, cu = torch.ones(1, 8, 16).half(), torch.zeros(2**21, dtype=torch.int32)
+    with active(StandInDriver("gfx942")), pytest.raises(ValueError, match="Split the pack"):
+        varattn.varlen_attention(q, q, q, cu, backend="triton")
+
+
+def test_tiles_step_down_to_fit():
+    case = Case([50, 9], size=64, dtype=torch.bfloat16, options=CAUSAL)
+    assert max(x.metadata.shared for x in launches(case, StandInDriver("sm_80"))) > 20_000
+    squeezed = launches(case, StandInDriver("sm_80", shared_memory=20_000))
+    assert [launch.metadata.shared <= 20_000 for launch in squeezed] == [True] * 3
+
+
+def test_new_packs_compile_nothing_new():
+    rng, driver = random.Random(0), StandInDriver("sm_80")
+    variants = collections.defaultdict(set)
+    for _ in range(100):
+        lengths = [rng.choice([1, 16, rng.randint(1, 250)]) for _ in range(rng.choice([1, 2, 16]))]
+        case = Case(lengths, heads=(2, 2), size=64, dtype=torch.float16, options=CAUSAL)
+        case.max_seqlen = max(lengths)
+        for launch in launches(case, driver):
+            variants[launch.name].add(launch.metadata.hash)
+    assert {name: len(hashes) for name, hashes in variants.items()} == dict.fromkeys(KERNELS, 1)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_tf32_follows_torchs_setting(precision, matmul):
+    matmul.fp32_precision = precision
+    for launch in launches(Case([20]), StandInDriver("sm_80")):
+        assert (".tf32" in launch.assembly) == (precision == "tf32")
+
+
+@pytest.mark.parametrize(("multiprocessors", "split"), [(1, False), (108, True)])
+def test_few_key_tiles_are_split_to_fill_the_chip(multiprocessors, split):
+    case = Case([150], heads=(7, 1), dtype=torch.bfloat16, unused=(2, 2), options=CAUSAL)
+    with interpreted(multiprocessors=multiprocessors) as run:
+        check(draw(case), TRITON)
+    assert [name for name, _, _ in run.launches] == KERNELS + ["add_parts"] * 2 * split

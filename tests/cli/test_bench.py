@@ -1,0 +1,225 @@
+"""`varattn bench`. Nothing here asserts on a time."""
+
+import ast
+import collections
+import itertools
+import json
+import os
+import sys
+import types
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+import varattn
+from tools.gpusim.cuda_driver import CudaDriver, attached
+from tools.gpusim.driver import active
+from tools.gpusim.emulator import EmulatingDriver
+from tools.gpusim.interpreter import interpreted
+from varattn.backends.triton.tile_table import TABLE
+from varattn.backends.triton.tiles import Tile
+from varattn.cli import bench as command
+from varattn.cli import main
+from varattn.cli.bench import measure, peers, tuning
+from varattn.cli.bench.problem import Problem, Shape, WrongResult
+from varattn.cli.bench.race import Runner, race
+
+CPU = torch.device("cpu")
+SHAPE = Shape(4, 2, 16, torch.float32, CPU)
+SMALL = ("--heads", 4, "--kv-heads", 2, "--head-size", 16, "--seconds", 0.001)
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "default_device", lambda: CPU)
+    return lambda *arguments: (main(["bench", *map(str, SMALL + arguments)]), *capsys.readouterr())
+
+
+def test_the_table_the_json_and_the_plot(bench, tmp_path):
+    code, out, err = bench("--lengths", "30,5,9", "--workloads", "tiny")
+    assert code == 0
+    assert "[2/2] timing yours" in err
+    (folder,) = tmp_path.iterdir()
+    assert (folder / "bench.png").read_bytes().startswith(b"\x89PNG")
+    report = json.loads((folder / "bench.json").read_text())
+    assert (report["format"], report["backend"]) == (1, "cpu")
+    assert report["hardware"] in out
+    assert all(value > 0 for value in report["ceilings"].values())
+    yours = report["workloads"][1]
+    assert yours["forward_flops"] == 4 * 16 * 4 * (465 + 15 + 45) == yours["backward_flops"] / 2.5
+    for name in peers.PEERS:  # each has a row in both tables, or one line that says why not
+        timed = name in ("varattn", "sdpa-padded", "sdpa-masked", "sdpa-each")
+        assert ("total_seconds" in yours["results"][name]) == timed
+        assert (out.count(f"\n{name} "), out.count(f"\n{name}: not timed: ")) == (
+            2 * timed,
+            not timed,
+        )
+
+    code, _, err = bench("--lengths", "4", "--out", folder)
+    assert (code, json.loads((folder / "bench.json").read_text())) == (2, report)
+    assert "exists already" in err
+
+
+def leaky(problem):
+    whole = problem.cu_seqlens[[0, -1]]
+    return peers.Peer(lambda q, k, v: varattn.varlen_attention(q, k, v, whole, causal=True))
+
+
+def test_a_wrong_peer_is_not_timed_and_a_wrong_varattn_fails(bench, monkeypatch):
+    monkeypatch.setitem(peers.PEERS, "flex", leaky)
+    code, out, _ = bench(
+        "--lengths", "30,5", "--peers", "flex", "--out", "a", "--dtype", "bfloat16"
+    )
+    assert (code, "flex: not timed: its output is wrong" in out) == (0, True)
+    monkeypatch.setitem(peers.PEERS, "varattn", leaky)
+    assert bench("--lengths", "30,5", "--peers", "sdpa-each", "--out", "b")[0] == 1
+
+
+def test_the_cuda_backend_as_the_first_choice_and_beside_it(bench, monkeypatch):
+    arguments = ("--lengths", "20,3", "--dtype", "float16", "--peers", "varattn-cuda", "--out")
+    monkeypatch.setattr(command, "ceilings", lambda *_: collections.defaultdict(float))
+    with attached(CudaDriver("sm_75")) as driver:
+        code, out, _ = bench(*arguments, "beside")
+        assert (code, "\nvarattn-cuda " in out, len(driver.launches) > 3) == (0, True, True)
+        with mock.patch.dict(os.environ, VARATTN_BACKEND="cuda"):
+            code, out, _ = bench(*arguments, "first")
+        assert (code, "backend is cuda" in out, "this backend already" in out) == (0, True, True)
+    with attached(CudaDriver("sm_75")) as driver:
+        driver.edit = lambda name, ptx: ptx.replace("sub.f32", "add.f32")
+        code, out, _ = bench(*arguments, "wrong")
+    assert (code, "varattn-cuda: not timed: its" in out) == (1, True)
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_each_result_is_checked(which):
+    problem = Problem([20, 7], SHAPE)
+    results = list(Runner(peers.PEERS["sdpa-each"](problem), problem).both())
+    problem.check(results)
+    results[which] = results[which] * 1.001
+    with pytest.raises(WrongResult, match=["output", "dQ", "dK", "dV"][which]):
+        problem.check(results)
+
+
+def test_the_gpu_peers_get_the_arguments_that_their_signatures_ask_for(monkeypatch):
+    """Stand-ins take the place of kernels that need a GPU."""
+
+    def version_3(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal=False):
+        return version_4(q, k, v, cu_seqlens_q, cu_seqlens_k, causal)[0]
+
+    def version_4(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, causal=False):
+        return varattn.varlen_attention(q, k, v, cu_seqlens_q, causal=causal, return_lse=True)
+
+    def in_torch(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, enable_gqa=False):
+        return varattn.varlen_attention(q, k, v, cu_q, window_size=window_size)
+
+    def efficient(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout_p, mask_type, keep_lse):
+        on_meta = (x if x is None else x.to("meta") for x in (q, k, v, bias, cu_q, cu_k))
+        real_efficient(*on_meta, max_q, max_k, dropout_p, mask_type, keep_lse)  # checks the schema
+        assert q.shape == k.shape
+        return [varattn.varlen_attention(q[0], k[0], v[0], cu_q, causal=mask_type == 1)[None]]
+
+    real_efficient = torch.ops.aten._efficient_attention_forward
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient)
+    modules = {"flash_attn": varattn.flash_attn_varlen_func, "flash_attn_interface": version_3}
+    for name, function in {**modules, "flash_attn.cute": version_4}.items():
+        module = types.SimpleNamespace(flash_attn_varlen_func=function)
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(
+        varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=in_torch)
+    )
+    monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: True)
+    names = ["flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen", "sdpa-efficient"]
+    results = race(Problem([20, 7], SHAPE), names, 0.001)
+    assert [results[name].get("why_not") for name in names] == [None] * 5
+
+
+def test_flex_attentions_forward_which_is_all_that_a_cpu_has():
+    problem = Problem([150, 30, 76], SHAPE)
+    flex, ours = (peers.PEERS[name](problem) for name in ("flex", "varattn"))
+    inputs = (problem.q, problem.k, problem.v)
+    got = flex.to_pack(flex.attend(*map(flex.from_pack, inputs)))
+    torch.testing.assert_close(got, ours.attend(*inputs))
+
+
+def test_jobs_take_turns():
+    order = []
+    measure.median_seconds({name: lambda name=name: order.append(name) for name in "ab"}, CPU, 1e-9)
+    assert [name for name, _ in itertools.groupby(order)] == ["a", "b"] * 4
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def job():
+        held = [torch.empty(1000, dtype=torch.uint8)]
+        for _ in range(3):
+            held[1:] = []
+            held.append(torch.empty(5000, dtype=torch.uint8))
+
+    assert measure.peak_bytes(job, CPU) == 6000
+
+
+@pytest.mark.parametrize("content", ["3\r\n14\r\n", "\ufeff[3, 14]", "3 14"])
+def test_lengths_from_a_file(tmp_path, content):
+    (tmp_path / "lengths").write_text(content, encoding="utf-8")
+    assert command._read_lengths(str(tmp_path / "lengths")) == [3, 14]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--lengths", "4,0"), "entry 2 is '0'"),
+        (("--lengths", "1,024"), "entry 2 is '024'"),
+        (("--lengths", "2.5"), "entry 1 is '2.5'"),
+        (("--lengths", ""), "holds no lengths"),
+        (("--lengths", "nowhere.txt"), "No such file"),
+        (("--heads", 3), "multiple of --kv-heads"),
+        (("--tiles", "--peers"), "leave out --peers"),
+        (("--tiles", "--head-size", 512), "needs the triton backend"),
+    ],
+)
+def test_mistakes_get_one_line(bench, tmp_path, arguments, words):
+    code, _, err = bench(*arguments)
+    assert (code, err.count("\n"), words in err, list(tmp_path.iterdir())) == (2, 1, True, [])
+
+
+def test_tiles_prints_a_row_of_the_table(bench, monkeypatch):
+    """With a made-up clock, on which one stage more always wins, and with compiled kernels."""
+
+    def clock(jobs, device, seconds):
+        return {tile: 1 / tile.stages for tile in jobs}
+
+    monkeypatch.setattr(tuning, "median_seconds", clock)
+    monkeypatch.setattr(tuning, "neighbours", lambda tile: [tile._replace(stages=4)])
+    with active(EmulatingDriver("sm_80")):
+        code, out, _ = bench("--tiles", "--lengths", "20,3", "--dtype", "float16")
+    ((key, row),) = ast.literal_eval(f"{{{out}}}").items()
+    assert (code, key) == (0, ("sm_80", "half", 64, "short"))
+    assert row == tuple((*tile[:3], 4) for tile in TABLE[key])
+
+
+def test_a_wrong_tile_never_wins(bench, monkeypatch):
+    real = tuning.Launcher.dq
+
+    def faulty(launcher, upstream, grads):
+        tile = real(launcher, upstream, grads)
+        grads.dq.mul_(1 if tile.keys == 32 else 2)
+        return tile
+
+    monkeypatch.setattr(tuning.Launcher, "dq", faulty)
+    monkeypatch.setattr(tuning, "median_seconds", lambda jobs, *_: {x: x.keys for x in jobs})
+    monkeypatch.setattr(tuning, "neighbours", lambda tile: [tile._replace(keys=16)])
+    with interpreted():
+        _, out, err = bench("--tiles", "--lengths", "9", "--dtype", "float16")
+    assert "dq (128, 16, 4, 3): not timed: its dQ is wrong" in err
+    assert [tile[1] for tile in ast.literal_eval(f"{{{out}}}").popitem()[1]] == [16, 32, 16]
+
+
+def test_neighbours_vary_every_choice():
+    tile = Tile(64, 32, 4, 3)
+    others = list(tuning.neighbours(tile))
+    assert all(
+        any(getattr(x, name) != getattr(tile, name) for x in others) for name in Tile._fields[:5]
+    )
+    assert tile not in others

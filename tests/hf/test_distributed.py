@@ -1,0 +1,57 @@
+"""DDP and FSDP2 in two real processes, against one. torchrun runs this file as its worker."""
+
+import subprocess
+import sys
+
+import torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+
+from tests import ROOT, models
+
+batches = [models.examples([9, 20, 3, 12], seed) for seed in range(3)]
+
+
+def train(model, collate, share=slice(None), processes=1):
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.2)
+    for rows in batches:
+        scored = sum(len(row) - 1 for row in rows) / processes  # gradients are averaged
+        model(**collate(rows[share]), num_items_in_batch=scored).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [getattr(x, "full_tensor", x.detach)() for x in model.parameters()]
+
+
+def work(path):
+    models.DEVICE = "cpu"
+    distributed.init_process_group("gloo")
+    rank, mesh = distributed.get_rank(), distributed.init_device_mesh("cpu", (2,))
+    sharded = models.tiny("qwen2", "varattn")
+    sharded.gradient_checkpointing_enable()
+    for part in (*sharded.model.layers, sharded):
+        fully_shard(part, mesh=mesh)
+    copied = torch.nn.parallel.DistributedDataParallel(models.tiny("qwen2", "varattn"))
+
+    def collate(rows):  # one process has boundaries, and the other only position ids
+        return models.flattened(rows, return_flash_attn_kwargs=bool(rank))
+
+    weights = [train(model, collate, slice(rank, None, 2), 2) for model in (copied, sharded)]
+    if rank == 0:
+        torch.save(weights, path)
+    distributed.destroy_process_group()
+
+
+def test_ddp_and_fsdp2(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "DEVICE", "cpu")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "-m", "tests.hf.test_distributed", tmp_path / "weights.pt"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    want = train(models.tiny("qwen2"), models.with_labels)
+    models.assert_close(torch.load(tmp_path / "weights.pt"), [want, want])
+    assert not torch.allclose(want[1], list(models.tiny("qwen2").parameters())[1], atol=1e-3)
+
+
+if __name__ == "__main__":
+    work(sys.argv[1])

@@ -1,0 +1,163 @@
+"""How often a forward pass waits for the device, and whole-graph compilation."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from tests import models as batches
+from tests.models import assert_close, examples, flattened, gradients, padded, with_labels
+from tools.model_matrix import tiny
+from varattn.hf import closures, plan, support
+
+PACKS = [[9, 20], [3, 4, 11], [5, 6, 7, 8, 9], [30, 2, 1, 2], [14, 3, 3], [2] * 11, [8, 25]]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_and_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(batches, "DEVICE", "cpu")
+    torch.compiler.reset()
+
+
+def pair(kind, **changes):
+    config = tiny.tiny_config(kind, **changes)
+    return [tiny.tiny_model(config, name) for name in ("eager", "varattn")]
+
+
+def reads(kind, batch, checkpointed=False, **how):
+    """The meta device has no values, so any read raises, but for `cpu()`, which is counted."""
+    model = tiny.tiny_model(tiny.tiny_config(kind), "varattn").to("meta").train()
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    batch = {name: x.to("meta") if torch.is_tensor(x) else x for name, x in batch.items()}
+
+    seen = []
+
+    def cpu(x):
+        seen.append(x)
+        return (torch.arange(x.numel()) > 0).to(x.dtype)
+
+    with mock.patch.object(torch.Tensor, "cpu", cpu):
+        model(**batch, **how).logits.sum().backward()
+    return len(seen)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "stablelm"])
+@pytest.mark.parametrize("how", [{"use_cache": True}, {"use_cache": False}, {"checkpointed": True}])
+def test_a_batch_with_boundaries_reads_nothing(kind, how):
+    assert reads(kind, flattened(examples([9, 20]), return_flash_attn_kwargs=True), **how) == 0
+
+
+def test_nor_does_one_with_padding_too():
+    batch = {**padded(examples([9, 20])), "cu_seq_lens_q": torch.tensor([0, 4, 20, 40])}
+    assert reads("llama", batch) == 0
+
+
+@pytest.mark.parametrize(("kind", "masks"), [("llama", 1), ("gemma2", 2)])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_others_read_once_for_each_kind_of_mask(kind, masks, checkpointed):
+    rows = examples([9, 20])
+    assert reads(kind, padded(rows), checkpointed) == masks
+    assert reads(kind, flattened(rows)) == masks
+
+
+def test_control_a_read_raises():
+    with pytest.raises(RuntimeError, match="meta tensors"):
+        bool(torch.ones(2, device="meta").all())
+
+
+def compile_whole(function, backend="aot_eager"):
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+COLLATORS = {
+    "ids": flattened,
+    "boundaries": functools.partial(flattened, return_flash_attn_kwargs=True),
+    "padded": functools.partial(with_labels, side="left"),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "checkpointed"),
+    [("gpt2", "ids", True), ("gemma2", "boundaries", False), ("mistral", "padded", False)],
+)
+def test_training_compiles_whole_and_new_packs_compile_nothing(kind, form, checkpointed):
+    no_dropout = dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0.0)
+    eager, ours = pair(kind, num_hidden_layers=2, layer_types=None, use_cache=False, **no_dropout)
+    if checkpointed:
+        ours.gradient_checkpointing_enable()
+    ours.loss_type = "ForCausalLM"  # or GPT-2 logs a line, which breaks the graph
+    ours.compile(backend="aot_eager", fullgraph=True)
+    for number, lengths in enumerate(PACKS):  # the second teaches torch which sizes vary
+        rows = examples(lengths)
+        with (
+            torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
+            mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
+        ):
+            got = gradients(ours, COLLATORS[form](rows))
+        assert cut.call_count == (form != "boundaries" and closures._TRACEABLE)  # or it is dense
+        assert_close(got, gradients(eager, with_labels(rows)))
+
+
+def test_one_graph_is_right_with_holes_and_without():
+    eager, ours = pair("mistral", num_hidden_layers=1, use_cache=False)
+    ours.forward = compile_whole(ours.forward)
+    ids = torch.tensor(examples([14, 14]))
+    for number, hole in enumerate([slice(0), slice(3, 6), slice(2)]):
+        mask = torch.ones_like(ids)
+        mask[0, hole] = 0
+        labels = ids.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
+        batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert_close(gradients(ours, batch), gradients(eager, batch))
+
+
+@pytest.mark.parametrize("boundaries", [False, True])
+def test_a_model_with_chunks_that_drops_position_ids(boundaries):
+    changes = {"num_hidden_layers": 1, "layer_types": ["chunked_attention"], "moe_layers": []}
+    eager, ours = pair("llama4_text", **changes)
+    rows = examples([9, 20, 7])
+    batch = flattened(rows, return_flash_attn_kwargs=boundaries)
+    if not closures._TRACEABLE:
+        with pytest.raises(RuntimeError, match="cannot read this chunked mask"):
+            torch.compile(ours, backend="eager", fullgraph=True)(**batch)
+        return
+    assert_close(compile_whole(ours, "eager")(**batch).logits[0], batches.one_by_one(eager, rows))
+
+
+def test_bad_boundaries_and_doubtful_models_are_told_under_compile(monkeypatch):
+    model = compile_whole(pair("llama", num_hidden_layers=1)[1], "eager")
+    monkeypatch.setattr(support, "PACKING_TYPES", frozenset())
+    monkeypatch.setattr(support, "warned", set())
+    with (
+        pytest.warns(RuntimeWarning, match="Pad instead"),
+        pytest.raises(ValueError, match="falls"),
+    ):
+        model(torch.tensor(examples([5])), cu_seq_lens_q=torch.tensor([0, 4, 2]))
+
+
+def test_inductor():
+    eager, ours = pair("llama", num_hidden_layers=1)
+    rows = examples([9, 20])
+    with torch.no_grad():
+        got = compile_whole(ours, "inductor")(**flattened(rows), use_cache=False).logits[0]
+    assert_close(got, batches.one_by_one(eager, rows))
+
+
+def test_generation_with_a_static_cache_compiles_whole():
+    eager, ours = pair("llama", num_hidden_layers=2)
+    ours.forward = compile_whole(ours.forward, "eager")
+    caches = [transformers.StaticCache(eager.config, max_cache_len=20) for _ in range(2)]
+    for number, lengths in enumerate([[4, 3], [6, 2], [7, 6], [5, 1], [3, 9]]):
+        batch, tokens = padded(examples(lengths), "left"), []
+        for model, cache in zip((eager, ours), caches, strict=True):
+            cache.reset()
+            with (
+                torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
+                mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
+            ):
+                tokens.append(model.generate(**batch, past_key_values=cache, max_new_tokens=6))
+        assert torch.equal(*tokens)
+        assert cut.call_count == 1

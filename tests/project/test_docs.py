@@ -1,0 +1,89 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import functools
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import datasets
+import pytest
+import torch
+
+from tests import ROOT
+from tests.models import exercises, save_with_tokenizer, tiny
+from varattn import backends
+from varattn.cli import main
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", ["api.md", "flash-attn.md", "transformers.md"])
+def test_examples(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    assert examples
+    for example in examples:
+        exec(example, {})
+
+
+@pytest.fixture
+def recipes(tmp_path, monkeypatch):
+    """A folder in which the recipes' model and data are tiny, and need no network."""
+    monkeypatch.chdir(tmp_path)
+    save_with_tokenizer(tmp_path / "HuggingFaceTB" / "SmolLM2-135M")
+    Path("data").mkdir()
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("data/train.jsonl").write_text("".join(json.dumps(x) + "\n" for x in exercises(8)))
+    return (ROOT / "docs" / "recipes.md").read_text()
+
+
+def test_recipes_in_python(recipes, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    start, *others = re.findall(r"```python\n(.*?)```", recipes, re.S)
+    assert len(others) >= 5
+    for recipe in others:
+        with mock.patch.object(backends, "choose", wraps=backends.choose) as kernel:
+            exec(start + recipe, {})
+        assert kernel.called, recipe
+
+
+def test_the_readmes_example(recipes):
+    """Its token ids are SmolLM2's, so the tiny model gets as many."""
+    tiny("llama", vocab_size=49152).save_pretrained("HuggingFaceTB/SmolLM2-135M")
+    exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1], names := {})
+    assert all(weight.grad is not None for weight in names["model"].parameters())
+
+
+def test_every_command_in_the_manual_parses(monkeypatch):
+    for name in ("doctor", "profile", "compare", "bench"):
+        monkeypatch.setattr(f"varattn.cli.{name}.run", lambda options, name=name: name)
+    lines = [x for page in PAGES for x in re.findall(r"^varattn \w+.*", shell_of(page), re.M)]
+    assert {main(shlex.split(x, comments=True)[1:]) for x in lines} == {
+        "doctor",
+        "profile",
+        "compare",
+        "bench",
+    }
+
+
+def shell_of(page):
+    return "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).replace("\\\n", "")
+
+
+def test_recipes_in_a_shell(recipes):
+    (command,) = re.findall(r"```sh\n(trl .*?)```", recipes, re.S)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path("tuned/model.safetensors").exists()
+
+
+def test_links():
+    links = [(page, x) for page in PAGES for x in re.findall(r"\]\(([\w./-]+)", page.read_text())]
+    assert links
+    assert [target for page, target in links if not (page.parent / target).exists()] == []

@@ -1,0 +1,1 @@
+"""A stand-in GPU: runs the shipped launch paths on CPU tensors."""

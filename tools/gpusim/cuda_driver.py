@@ -1,0 +1,186 @@
+"""NVIDIA's driver API for cards that are not there. The shipped CUDA launcher runs behind it.
+
+It holds the launcher to the driver's rules on contexts, capture and sizes, and answers a breach
+with the driver's error code. Host memory stands in for the card's.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import threading
+import weakref
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from cuda.bindings import driver as real
+from cuda.bindings.driver import CUresult
+
+from tools.gpusim.driver import CARDS
+from tools.gpusim.memory import Bounds
+from tools.gpusim.ptx import parsed, run_grid
+from varattn.backends.cuda import compiler, driver, launch, placement
+
+OK = CUresult.CUDA_SUCCESS
+_RELAXED = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_MOST_STATIC_SHARED = 48 * 1024
+
+
+class Kernel(NamedTuple):
+    name: str
+    image: bytes
+    context: int
+
+
+class Launch(NamedTuple):
+    name: str
+    grid: tuple
+    binary: bytes
+    device: int
+    stream: int
+    counts: collections.Counter  # of bytes, FLOPs and conflicts, if the kernel ran
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts = []  # a new thread has none
+        self.capture_mode = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+
+
+class CudaDriver:
+    """Two cards of one kind. Device i's context is i + 1. It runs PTX, and only notes a cubin."""
+
+    CUdevice_attribute, CUstreamCaptureMode = real.CUdevice_attribute, real.CUstreamCaptureMode
+
+    def __init__(self, arch, multiprocessors=None):
+        self.arch = int(arch[3:])
+        self.multiprocessors = multiprocessors or CARDS[arch][1]
+        self.thread, self.started = _Thread(), False
+        self.modules, self.kernels, self.launches = [], [], []
+        self.tensors = weakref.WeakValueDictionary()  # those whose addresses were taken, by id
+        self.device, self.streams = 0, [0, 0]  # where torch would have its tensors and its work
+        self.graph = None  # a list while a graph is captured
+        self.edit = lambda name, ptx: ptx  # for planting faults
+        self.choose_blocks = lambda count: None
+
+    def cuInit(self, flags):
+        self.started = True
+        return (OK,)
+
+    def cuDeviceGet(self, index):
+        if not self.started:
+            return CUresult.CUDA_ERROR_NOT_INITIALIZED, None
+        return (OK, index) if index in (0, 1) else (CUresult.CUDA_ERROR_INVALID_DEVICE, None)
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        name = self.CUdevice_attribute(attribute).name.rpartition("_")[2]
+        major, minor = divmod(self.arch, 10)
+        return OK, {"MAJOR": major, "MINOR": minor, "COUNT": self.multiprocessors}[name]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, device + 1
+
+    def cuCtxGetCurrent(self):
+        return OK, self.context
+
+    def cuCtxPushCurrent(self, context):
+        self.thread.contexts.append(context)
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        if not self.context:
+            return CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        return OK, self.thread.contexts.pop()
+
+    @property
+    def context(self):
+        return self.thread.contexts[-1] if self.thread.contexts else 0
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self.thread.capture_mode = self.thread.capture_mode, mode
+        return OK, before
+
+    def cuModuleLoadData(self, image):
+        if not self.context:
+            return CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        if self.graph is not None and self.thread.capture_mode != _RELAXED:
+            return CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, None
+        self.modules.append((image, self.context))
+        return OK, len(self.modules)
+
+    def cuModuleGetFunction(self, module, name):
+        image, context = self.modules[module - 1]
+        if name not in image:
+            return CUresult.CUDA_ERROR_NOT_FOUND, None
+        self.kernels.append(Kernel(name.decode(), image, context))
+        return OK, len(self.kernels)
+
+    def cuLaunchKernel(self, handle, x, y, z, threads, ty, tz, shared, stream, arguments, extra):
+        kernel = self.kernels[handle - 1]
+        if self.context != kernel.context:
+            return (CUresult.CUDA_ERROR_INVALID_HANDLE,)
+        if not (0 < x < 2**31 and 0 < y < 2**16 and z == ty == tz == 1) or extra:
+            return (CUresult.CUDA_ERROR_INVALID_VALUE,)
+        counts = collections.Counter()
+        note = Launch(kernel.name, (x, y, z), kernel.image, self.context - 1, stream, counts)
+        self.launches.append(note)
+        if kernel.image.startswith(b"\x7fELF"):
+            return (OK,)
+
+        ptx = self.edit(kernel.name, kernel.image.rstrip(b"\0").decode())
+        program = parsed(ptx)
+        if threads > program.most_threads or program.shared_bytes + shared > _MOST_STATIC_SHARED:
+            return (CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,)
+        pointers = (ctypes.c_void_p * len(program.parameters)).from_address(arguments)
+        values = list(map(ctypes.string_at, pointers, program.parameters.values()))
+        job = (ptx, note.grid, threads, shared, values, self._bounds(b"".join(values)), counts)
+        work = functools.partial(run_grid, *job, self.choose_blocks(x * y))
+        if self.graph is None:
+            work()
+        else:
+            self.graph.append(work)
+        return (OK,)
+
+    def _bounds(self, arguments):
+        """A kernel may touch the tensors that are still alive and that its arguments point to."""
+        words = set(np.frombuffer(arguments, "u8").tolist())
+        return Bounds([x for x in list(self.tensors.values()) if x.data_ptr() in words])
+
+
+@contextlib.contextmanager
+def attached(stand_in, runs=True, api=None):
+    """Make CPU tensors look to the CUDA backend as if they were on the stand-in's card.
+
+    If kernels are to run, NVRTC stops at PTX. The launcher calls `api`, if one is given.
+    """
+
+    def data_ptr(tensor):
+        stand_in.tensors[id(tensor)] = tensor
+        return torch._C.TensorBase.data_ptr(tensor)
+
+    with (
+        mock.patch.object(driver, "api", api or stand_in),
+        mock.patch.object(launch, "_gpu_at", functools.cache(driver.Gpu)),
+        mock.patch.multiple(
+            placement,
+            on_nvidia=lambda x: x.is_cpu,
+            device_index=lambda x: stand_in.device,
+            current_stream=lambda index: stand_in.streams[index],
+        ),
+        mock.patch.object(torch.Tensor, "data_ptr", data_ptr),
+        as_ptx(stand_in.arch) if runs else contextlib.nullcontext(),
+    ):
+        yield stand_in
+
+
+@contextlib.contextmanager
+def as_ptx(arch):
+    """Compile to this architecture's PTX, which a real card of that or a later one runs too."""
+    launch._loaded.cache_clear()
+    try:
+        with mock.patch.object(compiler, "target_for", return_value=f"compute_{arch}"):
+            yield
+    finally:
+        launch._loaded.cache_clear()

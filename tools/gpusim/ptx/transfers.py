@@ -1,0 +1,171 @@
+"""Instructions that touch memory. Every access is checked for bounds and alignment, and counted."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from tools.gpusim.ptx.batch import DTYPES, WARP, handles
+from tools.gpusim.ptx.errors import POISON, EmulationError
+from tools.gpusim.ptx.shared import bank_turns, cells, require_aligned
+
+
+def _addresses(batch, address, kind):
+    return batch.get(address.base, kind).astype("i8") + address.offset
+
+
+def _global_cells(batch, addresses, width, kind):
+    """The memory in cells of this width, and an index into it."""
+    require_aligned(addresses, width, f"global {kind}")
+    footprint = batch.bounds.check(addresses, width, kind)
+    batch.counts[kind] += addresses.size * width
+    return cells(footprint.bytes, width), addresses - footprint.start
+
+
+def _load_global(batch, addresses, width):
+    loaded = np.empty((addresses.size, width), "u1")
+    for group in batch.bounds.by_tensor(addresses):
+        memory, index = _global_cells(batch, addresses[group], width, "load")
+        loaded[group] = memory[index].view("u1").reshape(-1, width)
+    return loaded
+
+
+def _shared_places(batch, address, width, lanes=None):
+    """Those of the active threads, or of `lanes`, a mask. It counts their conflicts."""
+    lanes = batch.active if lanes is None else lanes
+    threads = slice(None) if lanes is None else lanes
+    addresses = _addresses(batch, address, "u32")
+    accesses, conflicts = bank_turns(addresses, width, lanes)
+    batch.counts.update(shared_accesses=accesses, bank_conflicts=conflicts)
+    batch.counts[f"{batch.instruction.name}_conflicts"] += conflicts
+    return batch.shared.places(batch.block[threads], addresses[threads], width)
+
+
+def _listed(operand):
+    return operand if isinstance(operand, tuple) else (operand,)
+
+
+@handles("ld", "param|global|nc|shared|v[248]")
+def load(batch, instruction, results, address):
+    space, results, dtype = instruction.modifiers[0], _listed(results), DTYPES[instruction.types[0]]
+    width, threads = len(results) * dtype.itemsize, batch.chosen
+    if space == "param":
+        index = _addresses(batch, address, "u32")[threads]
+        data = cells(batch.parameters, width)[index].view("u1").reshape(-1, width)
+    elif space == "global":
+        data = _load_global(batch, _addresses(batch, address, "u64")[threads], width)
+    else:
+        places = _shared_places(batch, address, width)
+        data = batch.shared.read(places, width, batch.warp[threads], instruction)
+    batch.set_chosen(results, data.view(dtype))
+
+
+@handles("st", "global|shared|v[248]")
+def store(batch, instruction, address, sources):
+    data = batch.get_chosen(_listed(sources), instruction.types[0]).view("u1")
+    width, threads = data.shape[1], batch.chosen
+    if instruction.modifiers[0] == "shared":
+        return batch.shared.write(_shared_places(batch, address, width), data, batch.warp[threads])
+    memory, index = _global_cells(batch, _addresses(batch, address, "u64")[threads], width, "store")
+    memory[index] = data.view(memory.dtype)[:, 0]
+
+
+class _Copies(NamedTuple):
+    """cp.async's that are under way, one a row."""
+
+    threads: np.ndarray
+    groups: np.ndarray
+    places: np.ndarray
+    data: np.ndarray
+
+
+@handles("cp", "async|c[ag]|shared|global|commit_group|wait_group|wait_all")
+def copy_async(batch, instruction, *operands):
+    """A copy counts as a write when it starts, of poison, and again at the wait, of its data."""
+    if "commit_group" in instruction.modifiers:
+        batch.committed[batch.chosen] += 1
+    elif "wait_group" in instruction.modifiers:
+        _land(batch, batch.committed - int(operands[0], 0))
+    elif "wait_all" in instruction.modifiers:
+        _land(batch, batch.committed + 1)
+    else:
+        _start_copies(batch, *operands)
+
+
+def _start_copies(batch, target, source, width, size=None):
+    width, threads = int(width, 0), np.arange(batch.threads)[batch.chosen]
+    sizes = batch.get(size or str(width), "u32")[threads]
+    if ((sizes != 0) & (sizes != width)).any():
+        raise EmulationError("unknown instruction: a partial copy")
+    data, reading = np.zeros((len(threads), width), "u1"), sizes != 0  # the others get zeros
+    if reading.any():
+        data[reading] = _load_global(
+            batch, _addresses(batch, source, "u64")[threads[reading]], width
+        )
+    places = _shared_places(batch, target, width)
+    batch.shared.write(places, np.full_like(data, POISON), batch.warp[threads])
+    batch.copies.append(_Copies(threads, batch.committed[threads], places, data))
+
+
+def _land(batch, groups):
+    """Finish the copies in each active thread's first `groups` groups."""
+    groups = groups if batch.active is None else np.where(batch.active, groups, 0)
+    under_way, batch.copies = batch.copies, []
+    for copies in under_way:
+        due = copies.groups < groups[copies.threads]
+        if due.any():
+            batch.shared.write(
+                copies.places[due], copies.data[due], batch.warp[copies.threads[due]]
+            )
+        if not due.all():
+            batch.copies.append(_Copies(*(x[~due] for x in copies)))
+
+
+@functools.cache
+def _fragment_order(matrices, transposed):
+    """Lane l holds, in register m, elements 2 (l % 4) and the next of row l // 4: of matrix m, or
+    of its transpose. This lists a warp's elements in that order, by their numbers in memory."""
+    elements = np.arange(matrices * 64).reshape(matrices, 8, 8)
+    elements = elements.swapaxes(1, 2) if transposed else elements
+    return elements.reshape(matrices, WARP, 2).swapaxes(0, 1).flatten()
+
+
+@handles("ldmatrix stmatrix", "sync|aligned|m8n8|x[124]|trans|shared", together=WARP)
+def move_matrices(batch, instruction, first, second):
+    """Lanes 8m to 8m + 7 give the addresses of matrix m's rows."""
+    batch.require_whole(WARP)
+    loading = instruction.name == "ldmatrix"
+    registers, address = (first, second) if loading else (second, first)
+    order = _fragment_order(len(registers), "trans" in instruction.modifiers)
+    lanes = batch.lane < 8 * len(registers)
+    lanes = lanes if batch.active is None else lanes & batch.active
+    places, warps = _shared_places(batch, address, 16, lanes), batch.warp[lanes]
+    if loading:
+        halves = (
+            batch.shared.read(places, 16, warps, instruction).view("u2").reshape(-1, len(order))
+        )
+        batch.set_chosen(
+            registers, halves.take(order, axis=1).view("u4").reshape(-1, len(registers))
+        )
+    else:
+        halves = batch.get_chosen(registers, "b32").view("u2").reshape(-1, len(order))
+        batch.shared.write(
+            places, halves.take(order.argsort(), 1).view("u1").reshape(-1, 16), warps
+        )
+
+
+@handles("bar barrier", "sync|aligned", together="block")
+def barrier(batch, instruction, number):
+    if number != "0" or instruction.guard:
+        raise EmulationError("unknown instruction")
+    batch.shared.synchronise(batch.here.reshape(-1, batch.block_threads).any(axis=1))
+
+
+@handles("bar.warp", "sync", together=WARP)
+def warp_barrier(batch, instruction, members):
+    batch.require_all_lanes(members)
+
+
+@handles("fence", "proxy|async|shared")
+def fence(batch, instruction):
+    """Memory has one order here."""

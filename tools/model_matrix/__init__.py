@@ -1,0 +1,1 @@
+"""Which of transformers' model types work with varattn: `python -m tools.model_matrix`."""

@@ -1,0 +1,172 @@
+"""One model type's logits and tokens under varattn, against eager attention's."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import varattn
+from tools.model_matrix.tiny import CAUSAL, MASKED, tiny_config, tiny_model
+from varattn.cli.console import first_line
+from varattn.hf import attention, support
+
+OK, DENSE, WARNS, REFUSED = "ok", "dense", "warns", "refused"
+UNUSED, AS_SDPA = "unused", "as sdpa"
+NO_REFERENCE, ERROR, WRONG = "-", "error", "WRONG"
+CHECKS = ("plain", "padded", "packed", "generating")
+
+_LENGTHS = (13, 4, 9)
+_TOLERANCE = 2e-4  # of the largest logit
+
+
+class Result(NamedTuple):
+    kind: str
+    family: str
+    verdicts: dict[str, str]
+    note: str = ""
+    text_kind: str = ""  # the type of its text tower
+    packs: bool = False  # packed batches were right, whether or not varattn warned
+
+
+def check_quietly(job: tuple[str, str], trusted: frozenset[str]) -> Result:
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    with warnings.catch_warnings(), mock.patch.object(support, "PACKING_TYPES", trusted):
+        warnings.simplefilter("ignore")
+        return check_type(*job)
+
+
+def check_type(kind: str, family: str = CAUSAL) -> Result:
+    names = CHECKS[:3] if family == MASKED else CHECKS
+    try:
+        config = tiny_config(kind, family)
+        eager = tiny_model(config, "eager", family)
+        _plain(eager, False)
+    except Exception as error:  # transformers' own, in any of a hundred ways
+        return Result(kind, family, dict.fromkeys(names, NO_REFERENCE), _told(error))
+    try:
+        ours = tiny_model(config, "varattn", family)
+    except NotImplementedError as error:
+        return Result(kind, family, dict.fromkeys(names, REFUSED), first_line(error))
+    except Exception as error:
+        return Result(kind, family, dict.fromkeys(names, ERROR), _told(error))
+
+    found = {name: _compare(_RUNS[name], eager, ours) for name in names}
+    verdicts = {name: verdict for name, (verdict, _, _) in found.items()}
+    note = next((note for _, note, _ in found.values() if note), "")
+    return Result(
+        kind, family, verdicts, note, config.get_text_config().model_type, found["packed"][2]
+    )
+
+
+def _compare(run: Callable[[Any, bool], Tensor], eager: Any, ours: Any) -> tuple[str, str, bool]:
+    """The verdict, a note, and whether the results agree."""
+    try:
+        want = run(eager, False)
+    except Exception as error:
+        return NO_REFERENCE, _told(error), False
+    with _watched() as (caught, kernel, dense):
+        try:
+            got, failure = run(ours, True), None
+        except Exception as error:
+            got, failure = None, error
+    agrees = got is not None and _agree(got, want)
+    if isinstance(failure, NotImplementedError) and "varattn" in str(failure):
+        return REFUSED, first_line(failure), False
+    if any("Pad instead of packing" in str(x.message) for x in caught):
+        return WARNS, "", agrees
+    if failure is not None:
+        return ERROR, _told(failure), False
+    if agrees:
+        return OK if kernel.called else DENSE if dense.called else UNUSED, "", True
+    return (
+        (AS_SDPA if run is not _packed and _agree(got, _with_sdpa(run, eager)) else WRONG),
+        "",
+        False,
+    )
+
+
+def _with_sdpa(run: Callable[[Any, bool], Tensor], eager: Any) -> Tensor:
+    model = copy.deepcopy(eager)
+    model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    return run(model, False)
+
+
+def _agree(got: Any, want: Tensor) -> bool:
+    return got.shape == want.shape and bool(
+        (got - want).abs().max() <= _TOLERANCE * want.abs().max()
+    )
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[tuple[list[Any], Any, Any]]:
+    apply = varattn.VarlenAttention.apply
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(support, "warned", set()),
+        mock.patch.object(varattn.VarlenAttention, "apply", side_effect=apply) as kernel,
+        mock.patch.object(attention, "dense_attention", wraps=attention.dense_attention) as dense,
+    ):
+        warnings.simplefilter("always")
+        yield caught, kernel, dense
+
+
+def _told(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def _examples() -> list[Tensor]:
+    rng = torch.Generator().manual_seed(0)
+    return [torch.randint(5, 120, (length,), generator=rng) for length in _LENGTHS]
+
+
+def _padded_batch(side: str) -> dict[str, Tensor]:
+    ids = pad_sequence(_examples(), batch_first=True, padding_side=side)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+
+@torch.no_grad()
+def _plain(model: Any, ours: bool) -> Tensor:
+    return model(input_ids=torch.stack([x[:9] for x in _examples()[::2]])).logits
+
+
+@torch.no_grad()
+def _padded(model: Any, ours: bool) -> Tensor:
+    batches = map(_padded_batch, ("left", "right"))
+    return torch.cat([model(**batch).logits[batch["input_ids"] > 0] for batch in batches])
+
+
+@torch.no_grad()
+def _packed(model: Any, ours: bool) -> Tensor:
+    """With position ids alone and with boundaries too, with a cache and without."""
+    if not ours:
+        alone = torch.cat([model(input_ids=x[None]).logits[0] for x in _examples()])
+        if _agree(model(input_ids=torch.cat(_examples())[None]).logits[0], alone):
+            raise ValueError("a leak would not show")
+        return alone.repeat(4, 1)
+    logits = []
+    for boundaries in (False, True):
+        collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=boundaries)
+        batch = collate([{"input_ids": x.tolist()} for x in _examples()])
+        del batch["labels"]
+        logits += [model(**batch, use_cache=x).logits[0] for x in (False, True)]
+    return torch.cat(logits)
+
+
+def _generating(model: Any, ours: bool) -> Tensor:
+    """Each step's logits, which the tokens follow from."""
+    how = {"max_new_tokens": 5, "eos_token_id": None, "do_sample": False, "pad_token_id": 0}
+    steps = model.generate(
+        **_padded_batch("left"), **how, output_logits=True, return_dict_in_generate=True
+    )
+    return torch.stack(steps.logits)
+
+
+_RUNS = dict(zip(CHECKS, (_plain, _padded, _packed, _generating), strict=True))
