@@ -94,7 +94,7 @@ def in_proportion(shape: Shape, seconds: float) -> Iterator[Figure]:
     """1 is exactly in proportion. A tenth is allowed for."""
     band, whole = sum(min(i + 1, 256) for i in range(8192)), 512 * 513 // 2 * 8
     jobs = _job([8192], shape, window_size=(255, 0)), _job([512] * 8, shape)
-    what = "a window of 256 on 8,192, cells a second over 8 x 512's"
+    what = "a window of 256 on 8,192, scores a second over 8 x 512's"
     yield Figure(what, _speed(*jobs, seconds) * band / whole, 0.9)
 
     jobs = _job([24] * 1280, shape), _job([24] * 128, shape)

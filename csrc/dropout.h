@@ -1,4 +1,5 @@
-// The dropout generator of varattn/backends/dropout.py. A cell stays if its bits reach Params::drop_below.
+// The dropout generator of varattn/backends/dropout.py.
+// A score element is kept if its random bits are at least Params::drop_below.
 #pragma once
 
 #include "params.h"
@@ -8,7 +9,7 @@ namespace varattn::dropout {
 constexpr unsigned kStep = 0x9E3779B9u;
 
 // The mix is in two parts. The first distributes over ^, so it is done once a row and once a key
-// rather than once a cell. Word is unsigned, or a vector of them.
+// rather than once an element. Word is unsigned, or a vector of them.
 VARATTN_INLINE unsigned begin_mix(unsigned x) { return x ^ x >> 16; }
 
 template <class Word>

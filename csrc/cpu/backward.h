@@ -12,7 +12,7 @@ struct BackwardScratch {
   float *q, *q_panels, *dq, *dout, *dout_panels;
   float *row_max, *log_sum, *delta;
   float *dk, *dv;  // this task's share of one key block
-  float *p, *ds, *bend;
+  float *p, *ds, *softcap_derivative;
   float* staging;  // one row
 
   BackwardScratch(Arena& arena, const Params& call, int rows)
@@ -29,7 +29,7 @@ struct BackwardScratch {
         dv(arena.take(kKeyBlock * pitch_for(call.value_size))),
         p(arena.take(kKeyBlock * kPanelPitch)),
         ds(arena.take(kKeyBlock * kPanelPitch)),
-        bend(arena.take(kKeyBlock * kPanelPitch)),
+        softcap_derivative(arena.take(kKeyBlock * kPanelPitch)),
         staging(arena.take(greater(call.head_size, call.value_size))) {}
 };
 
@@ -67,13 +67,13 @@ VARATTN_INLINE void differentiate_softmax(const Column column, const BackwardScr
   const TaskRows& rows = column.tile.all;
   const auto [begin, end] = column.keys;
   const bool dropout = rows.p.drop_below, capped = rows.p.softcap > 0;
-  float *const p = s.p, *const ds = s.ds, *const bend = s.bend;
-  column.make_logits(p, bend);
+  float *const p = s.p, *const ds = s.ds, *const softcap_derivative = s.softcap_derivative;
+  column.make_logits(p, softcap_derivative);
 
-  const Vec top = load(s.row_max + column.row), log_sum = load(s.log_sum + column.row);
+  const Vec row_max = load(s.row_max + column.row), log_sum = load(s.log_sum + column.row);
   const Vec delta = load(s.delta + column.row), to_log2 = splat(rows.to_log2);
   for (int j = begin; j < end; ++j) {
-    const Vec weight = exp2(fma(column.get(p, j) - top, to_log2, -log_sum));
+    const Vec weight = exp2(fma(column.get(p, j) - row_max, to_log2, -log_sum));
     Vec kept_weight = weight, dp = column.get(ds, j);
     if (dropout) {
       const Vec kept = column.kept(j);
@@ -82,15 +82,15 @@ VARATTN_INLINE void differentiate_softmax(const Column column, const BackwardScr
     }
     const Vec dlogit = weight * (dp - delta);
     column.set(p, j, kept_weight);
-    column.set(ds, j, capped ? dlogit * column.get(bend, j) : dlogit);
+    column.set(ds, j, capped ? dlogit * column.get(softcap_derivative, j) : dlogit);
   }
   column.clear_unseen(p);
   column.clear_unseen(ds);
 }
 
 // Adds a task's share of a block to the earlier tasks' sum. The last to come writes the result.
-inline void hand_on(const TaskRows& rows, int index, float* share, int size, const Rows& sum,
-                    const Rows& result, float factor, float* staging) {
+inline void accumulate_block(const TaskRows& rows, int index, float* share, int size,
+                             const Rows& sum, const Rows& result, float factor, float* staging) {
   const Task& task = rows.task;
   const bool first = index < task.shared_from, last = index >= task.shared_until;
   const Tensor partial(sum, Dtype::float32, size), complete(result, rows.p.dtype, size);
@@ -141,12 +141,12 @@ struct BackwardPass {
   void finish_block(int index) const {
     const Task& task = rows.task;
     if (index >= task.shared_from) wait_until_past(*task.progress_before, index);
-    hand_on(rows, index, s.dk, p.head_size, p.dk_sum, p.dk, p.scale, s.staging);
-    hand_on(rows, index, s.dv, p.value_size, p.dv_sum, p.dv, 1, s.staging);
+    accumulate_block(rows, index, s.dk, p.head_size, p.dk_sum, p.dk, p.scale, s.staging);
+    accumulate_block(rows, index, s.dv, p.value_size, p.dv_sum, p.dv, 1, s.staging);
     task.progress->store(index + 1, std::memory_order_release);
   }
 
-  void meet(const Tile& tile) const {
+  void compute_tile(const Tile& tile) const {
     const int r = tile.first_row;
     tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.p);
     tile.dot(rows.v, s.dout_panels + panel_floats(r, p.value_size), p.value_size, s.ds);

@@ -10,7 +10,7 @@ struct ForwardScratch {
   float* q_panels;
   float* out;  // (rows, pitch), not yet divided by row_sum
   float *row_max, *row_sum;
-  float *staging, *cells, *shrink;
+  float *staging, *scores, *rescale;
 
   ForwardScratch(Arena& arena, const Params& p, int rows)
       : shared(arena, p, rows),
@@ -19,8 +19,8 @@ struct ForwardScratch {
         row_max(arena.take(rows)),
         row_sum(arena.take(rows)),
         staging(arena.take(kLanes * pitch_for(p.head_size))),
-        cells(arena.take(kKeyBlock * kPanelPitch)),
-        shrink(arena.take(kPanel)) {}
+        scores(arena.take(kKeyBlock * kPanelPitch)),
+        rescale(arena.take(kPanel)) {}
 };
 
 inline void start_panel(const TaskRows& rows, Range panel, const ForwardScratch& s) {
@@ -34,39 +34,39 @@ inline void start_panel(const TaskRows& rows, Range panel, const ForwardScratch&
     // A sink is the softmax's first term. A finite maximum keeps -inf minus it from being NaN.
     Vec sink = splat(-kInfinity);
     for (int i = 0; p.sinks && i < kLanes; ++i) sink[i] = p.sinks[rows.head[r + i]];
-    const Vec top = max(splat(kLowest), sink);
-    store(s.row_max + r, top);
-    store(s.row_sum + r, exp2((sink - top) * rows.to_log2));
+    const Vec row_max = max(splat(kLowest), sink);
+    store(s.row_max + r, row_max);
+    store(s.row_sum + r, exp2((sink - row_max) * rows.to_log2));
   }
   const int pitch = pitch_for(p.value_size);
   fill(s.out + panel.begin * pitch, panel.size() * pitch / kLanes, 0);
 }
 
-// Turns a column's q.k into unnormalised probabilities, and brings its rows' maximum and sum up to date.
+// Turns a column's q.k into unnormalised probabilities, and updates its rows' maximum and sum.
 VARATTN_INLINE void update_softmax(const Column column, const ForwardScratch& s) {
   const TaskRows& rows = column.tile.all;
   const auto [begin, end] = column.keys;
   const float to_log2 = rows.to_log2;
-  float* const cells = s.cells;
-  column.make_logits(cells, nullptr);
+  float* const scores = s.scores;
+  column.make_logits(scores, nullptr);
 
-  const Vec old_top = load(s.row_max + column.row);
-  Vec top = old_top, sum = {};
-  for (int j = begin; j < end; ++j) top = max(column.get(cells, j), top);
+  const Vec old_max = load(s.row_max + column.row);
+  Vec row_max = old_max, sum = {};
+  for (int j = begin; j < end; ++j) row_max = max(column.get(scores, j), row_max);
   for (int j = begin; j < end; ++j) {
-    const Vec weight = exp2((column.get(cells, j) - top) * to_log2);
-    column.set(cells, j, weight);
+    const Vec weight = exp2((column.get(scores, j) - row_max) * to_log2);
+    column.set(scores, j, weight);
     sum += weight;
   }
-  const Vec shrink = exp2((old_top - top) * to_log2);
-  store(s.shrink + column.lane, shrink);
-  store(s.row_max + column.row, top);
-  store(s.row_sum + column.row, fma(load(s.row_sum + column.row), shrink, sum));
+  const Vec rescale = exp2((old_max - row_max) * to_log2);
+  store(s.rescale + column.lane, rescale);
+  store(s.row_max + column.row, row_max);
+  store(s.row_sum + column.row, fma(load(s.row_sum + column.row), rescale, sum));
 
   if (rows.p.drop_below) {
-    for (int j = begin; j < end; ++j) column.set(cells, j, column.get(cells, j) * column.kept(j));
+    for (int j = begin; j < end; ++j) column.set(scores, j, column.get(scores, j) * column.kept(j));
   }
-  column.clear_unseen(cells);
+  column.clear_unseen(scores);
 }
 
 inline void finish_panel(const TaskRows& rows, Range panel, const ForwardScratch& s) {
@@ -75,12 +75,13 @@ inline void finish_panel(const TaskRows& rows, Range panel, const ForwardScratch
   const int pitch = pitch_for(p.value_size);
   for (int r = panel.begin; r < panel.end; ++r) {
     const bool empty = s.row_sum[r] == 0;
-    const float top = empty ? 0 : s.row_max[r], log_sum = __builtin_log2f(s.row_sum[r]);
+    const float row_max = empty ? 0 : s.row_max[r], log_sum = __builtin_log2f(s.row_sum[r]);
     if (empty) fill(s.out + r * pitch, pitch / kLanes, 0);
     rows.prefetch_after(out, r);
     out.write(rows.token[r], rows.head[r], s.out + r * pitch, empty ? 0 : 1 / s.row_sum[r]);
-    p.lse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]] = top * p.scale + log_sum * kLn2;
-    p.row_max[rows.first_stat + r] = top;
+    p.lse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]] =
+        row_max * p.scale + log_sum * kLn2;
+    p.row_max[rows.first_stat + r] = row_max;
     p.log_sum[rows.first_stat + r] = empty ? kInfinity : log_sum;
   }
 }
@@ -103,11 +104,12 @@ struct ForwardPass {
   void start_block(int) const {}
   void finish_block(int) const {}
 
-  void meet(const Tile& tile) const {
+  void compute_tile(const Tile& tile) const {
     const int r = tile.first_row;
-    tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.cells);
+    tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.scores);
     for (int lane = 0; lane < tile.rows; lane += kLanes) update_softmax({tile, lane}, s);
-    tile.add_to_rows(s.cells, rows.v, p.value_size, s.out + r * pitch_for(p.value_size), s.shrink);
+    tile.add_to_rows(s.scores, rows.v, p.value_size, s.out + r * pitch_for(p.value_size),
+                     s.rescale);
   }
 };
 

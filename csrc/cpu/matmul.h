@@ -1,4 +1,5 @@
-// The register-blocked micro-kernel behind all seven products: C[m, :] = sum over k of A[m, k] B[k, :].
+// The register-blocked micro-kernel behind all seven products:
+//   C[m, :] = sum over k of A[m, k] B[k, :].
 #pragma once
 
 #include "prefetch.h"
@@ -18,7 +19,7 @@ struct Product {
   const float* b;
   int b_pitch;
   bool add = false;               // add to C instead of replacing it,
-  const float* shrink = nullptr;  // first multiplying C's row m by shrink[m], if given
+  const float* rescale = nullptr;  // first multiplying C's row m by rescale[m], if given
 };
 
 template <int M, int N>
@@ -50,10 +51,10 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
   if (p.add) {
 #pragma GCC unroll 6
     for (int m = 0; m < M; ++m) {
-      const Vec shrink = splat(p.shrink ? p.shrink[m0 + m] : 1.0f);
+      const Vec rescale = splat(p.rescale ? p.rescale[m0 + m] : 1.0f);
 #pragma GCC unroll 4
       for (int n = 0; n < N; ++n) {
-        sum[m][n] = fma(load(c + m * c_pitch + n * kLanes), shrink, sum[m][n]);
+        sum[m][n] = fma(load(c + m * c_pitch + n * kLanes), rescale, sum[m][n]);
       }
     }
   }

@@ -1,7 +1,7 @@
 // Fetches the caller's rows ahead of their use, one between each two runs of the micro-kernel.
 //
 // Rows lie too far apart for the processor to see the next one coming, and asking for many at once
-// stalls it. Spread out, their trips to memory hide behind the arithmetic.
+// stalls it. Spread out, their memory latency hides behind the arithmetic.
 #pragma once
 
 #include "vec.h"

@@ -39,13 +39,13 @@ Range blocks_of(const Band& band, Range rows) {
 
 // A sequence's chunks stay together, last rows first: the order in which they add to dK and dV.
 std::vector<Chunk> cut_into_chunks(const Params& p, int size) {
-  std::vector<Offset> cells(p.sequences);
+  std::vector<Offset> scores(p.sequences);
   for (int b = 0; b < p.sequences; ++b) {
-    cells[b] = Offset(tokens_of(p.queries, b).size()) * tokens_of(p.keys, b).size();
+    scores[b] = Offset(tokens_of(p.queries, b).size()) * tokens_of(p.keys, b).size();
   }
   std::vector<int> order(p.sequences);
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int a, int b) { return cells[a] > cells[b]; });
+  std::sort(order.begin(), order.end(), [&](int a, int b) { return scores[a] > scores[b]; });
 
   std::vector<Chunk> chunks;
   for (const int b : order) {

@@ -1,7 +1,7 @@
 // What the two passes share: a task's rows, and the tile where a panel of them meets a key block.
 //
-// A tile is stored keys by rows, so a vector holds one key against kLanes rows. The softmax
-// then needs no sum across lanes, and a column of vectors can stop at its own piece of the diagonal.
+// A tile is stored keys by rows, so a vector holds one key against kLanes rows. The softmax then
+// needs no sum across lanes, and a column of vectors can stop at its own piece of the diagonal.
 #pragma once
 
 #include "../dropout.h"
@@ -139,28 +139,28 @@ struct Tile {
     return overlap(shifted(seeing, -all.task.rows.begin - first_row), {0, rows});
   }
 
-  // cells[j, r] = by_key[j, :] . panel[:, r], for whole vectors in which some row sees key j.
-  void dot(const float* by_key, const float* panel, int size, float* cells) const {
-    const Product product{cells, kPanelPitch, by_key, pitch_for(size), 1, panel, kPanelPitch};
+  // scores[j, r] = by_key[j, :] . panel[:, r], for whole vectors in which some row sees key j.
+  void dot(const float* by_key, const float* panel, int size, float* scores) const {
+    const Product product{scores, kPanelPitch, by_key, pitch_for(size), 1, panel, kPanelPitch};
     multiply(product, keys, all.prefetcher, [&](Range strip) {
       const Range seeing = rows_of(strip);
       return Extent{{0, size}, {seeing.begin / kLanes, vectors_for(seeing.end)}};
     });
   }
 
-  // by_row[r, :] = shrink[r] * by_row[r, :] + sum over j of cells[j, r] * by_key[j, :]
-  void add_to_rows(const float* cells, const float* by_key, int size, float* by_row,
-                   const float* shrink = nullptr) const {
+  // by_row[r, :] = rescale[r] * by_row[r, :] + sum over j of scores[j, r] * by_key[j, :]
+  void add_to_rows(const float* scores, const float* by_key, int size, float* by_row,
+                   const float* rescale = nullptr) const {
     const int pitch = pitch_for(size);
-    const Product product{by_row, pitch, cells, 1, kPanelPitch, by_key, pitch, true, shrink};
+    const Product product{by_row, pitch, scores, 1, kPanelPitch, by_key, pitch, true, rescale};
     multiply(product, {0, rows}, all.prefetcher,
              [&](Range strip) { return Extent{keys_of(strip), {0, vectors_for(size)}}; });
   }
 
-  // by_key[j, :] += sum over r of cells[j, r] * by_row[r, :]
-  void add_to_keys(const float* cells, const float* by_row, int size, float* by_key) const {
+  // by_key[j, :] += sum over r of scores[j, r] * by_row[r, :]
+  void add_to_keys(const float* scores, const float* by_row, int size, float* by_key) const {
     const int pitch = pitch_for(size);
-    multiply({by_key, pitch, cells, kPanelPitch, 1, by_row, pitch, true}, keys, all.prefetcher,
+    multiply({by_key, pitch, scores, kPanelPitch, 1, by_row, pitch, true}, keys, all.prefetcher,
              [&](Range strip) { return Extent{rows_of(strip), {0, vectors_for(size)}}; });
   }
 };
@@ -178,20 +178,20 @@ struct Column {
         keys(tile.keys_of({lane, lane + kLanes})) {}
 
   VARATTN_INLINE int at(int j) const { return j * kPanelPitch + lane; }
-  VARATTN_INLINE Vec get(const float* cells, int j) const { return load(cells + at(j)); }
-  VARATTN_INLINE void set(float* cells, int j, Vec x) const { store(cells + at(j), x); }
+  VARATTN_INLINE Vec get(const float* scores, int j) const { return load(scores + at(j)); }
+  VARATTN_INLINE void set(float* scores, int j, Vec x) const { store(scores + at(j), x); }
 
-  // Turns q.k into logits: softcap, ALiBi, then -inf where masked. `bend`, if given, receives the
-  // softcap's derivative.
-  VARATTN_INLINE void make_logits(float* cells, float* bend) const {
+  // Turns q.k into logits: softcap, ALiBi, then -inf where masked. It also stores the softcap's
+  // derivative, unless that pointer is null.
+  VARATTN_INLINE void make_logits(float* scores, float* softcap_derivative) const {
     const TaskRows& all = tile.all;
     const Params& p = all.p;
     if (p.softcap > 0) {
       const float inward = p.scale / p.softcap, outward = p.softcap / p.scale;
       for (int j = keys.begin; j < keys.end; ++j) {
-        const Vec t = tanh(get(cells, j) * inward);
-        set(cells, j, t * outward);
-        if (bend) set(bend, j, fma(-t, t, splat(1)));
+        const Vec t = tanh(get(scores, j) * inward);
+        set(scores, j, t * outward);
+        if (softcap_derivative) set(softcap_derivative, j, fma(-t, t, splat(1)));
       }
     }
     if (p.slopes) {
@@ -199,21 +199,21 @@ struct Column {
       const Ints position = load<Ints>(all.position + row) - tile.first_key;
       for (int j = keys.begin; j < keys.end; ++j) {
         const Vec distance = abs(__builtin_convertvector(position - j, Vec));
-        set(cells, j, fma(-slope, distance, get(cells, j)));
+        set(scores, j, fma(-slope, distance, get(scores, j)));
       }
     }
     // Only keys before the last lane's first, or past the first lane's last, can be masked.
     const Ints first = load<Ints>(all.first_key + row) - tile.first_key;
     const Ints end = load<Ints>(all.end_key + row) - tile.first_key;
     for (int j = keys.begin, stop = lesser(keys.end, first[kLanes - 1]); j < stop; ++j) {
-      set(cells, j, j < first ? splat(-kInfinity) : get(cells, j));
+      set(scores, j, j < first ? splat(-kInfinity) : get(scores, j));
     }
     for (int j = greater(keys.begin, end[0]); j < keys.end; ++j) {
-      set(cells, j, j >= end ? splat(-kInfinity) : get(cells, j));
+      set(scores, j, j >= end ? splat(-kInfinity) : get(scores, j));
     }
   }
 
-  // What dropout multiplies key j's cells by.
+  // What dropout multiplies key j's probabilities by.
   VARATTN_INLINE Vec kept(int j) const {
     const Params& p = tile.all.p;
     const uint32_t key_word = dropout::key_word(*p.seed, tile.first_key + j);
@@ -222,10 +222,10 @@ struct Column {
   }
 
   // Zeroes the tile's other keys: a strip that straddles two columns reads some of them.
-  VARATTN_INLINE void clear_unseen(float* cells) const {
+  VARATTN_INLINE void clear_unseen(float* scores) const {
     const Range near = overlap({keys.begin - kStrip, keys.end + kStrip}, tile.keys);
-    for (int j = near.begin; j < lesser(keys.begin, near.end); ++j) set(cells, j, Vec{});
-    for (int j = greater(keys.end, near.begin); j < near.end; ++j) set(cells, j, Vec{});
+    for (int j = near.begin; j < lesser(keys.begin, near.end); ++j) set(scores, j, Vec{});
+    for (int j = greater(keys.end, near.begin); j < near.end; ++j) set(scores, j, Vec{});
   }
 };
 

@@ -5,8 +5,8 @@
 
 namespace varattn::VARATTN_ISA {
 
-// Meets each key block with each panel that sees it. A panel is read just before its first block
-// and written just after its last, so memory's work is spread among the products.
+// Computes a tile for each key block and each panel that sees it. A panel is read just before its
+// first block and written just after its last, so the memory traffic is spread among the products.
 template <class Pass>
 void walk(const TaskRows& rows, const Pass& pass) {
   const Range blocks = rows.task.blocks;
@@ -35,7 +35,7 @@ void walk(const TaskRows& rows, const Pass& pass) {
         if (started < rows.count) pass.expect_inputs(rows.panel(started));
       }
       if (last) pass.expect_result(rows.panel(r));
-      pass.meet(tile);
+      pass.compute_tile(tile);
       if (last) finish_through(r);
     }
     pass.finish_block(index);

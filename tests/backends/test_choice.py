@@ -124,7 +124,7 @@ class TestWithTheCudaBackend:
         monkeypatch.setitem(sys.modules, "triton", None)
         with on_nvidia("sm_75") as driver:
             assert not run(dtype=torch.float16)
-        assert [launch.name for launch in driver.launches] == ["attend"]
+        assert [launch.name for launch in driver.launches] == ["varattn_fwd"]
 
     @pytest.mark.parametrize(
         ("how", "words"),

@@ -29,7 +29,7 @@ COMPILE_CUDA = """
 import os, sys
 from varattn.backends.cuda import compiler, variants
 os.environ["VARATTN_CACHE_DIR"] = os.environ["PATH"] = "empty"
-image = compiler.image_of(variants.Variant("attend", False, 8, 8, 1), "sm_75")
+image = compiler.image_of(variants.Variant("varattn_fwd", False, 8, 8, 1), "sm_75")
 print(compiler.__file__.startswith(sys.prefix), image[1:4].decode())
 """
 

@@ -40,7 +40,7 @@ def compile_kernels(arch: str, size: int, group: int = 4) -> Iterator[Compiled]:
 
 def faults(one: Compiled) -> list[str]:
     loops = one.report.loops
-    bound = one.arch == "sm_75" and one.variant.kernel == "attend"
+    bound = one.arch == "sm_75" and one.variant.kernel == "varattn_fwd"
     checks = {
         "no HMMA": not loops or not all(loop.matrix for loop in loops),
         "spills": any(loop.spills for loop in loops),
@@ -64,7 +64,7 @@ def print_table(targets: list[str], group: int) -> bool:
     header = ["card", "D", "kernel", "tile", "registers", "shared KB", "ldmatrix conflicts"]
     header += ["spills", "instructions", "HMMA", "ratio", "faults"]
     print("\nCUDA backend, NVRTC {}.{}, float16,".format(*compiler.version()), end=" ")
-    print(f"{group} query heads a key head. A tile is lines x step.\n")
+    print(f"{group} query heads a key head. A tile is rows x step.\n")
     print(table([header, *(row for one in compiled for row in _rows(one))], left=4))
     return any(map(faults, compiled))
 
@@ -74,7 +74,7 @@ def _rows(one: Compiled) -> Iterator[list[str]]:
     for loop in report.loops or [None]:
         yield [
             *(one.arch, str(variant.head_size), variant.kernel),
-            f"{variant.tile.lines}x{variant.tile.step}",
+            f"{variant.tile.rows}x{variant.tile.step}",
             *(str(report.registers), f"{report.shared_memory / 1024:.0f}", str(one.conflicts)),
             *loop_cells(loop),
             ", ".join(faults(one)),

@@ -10,7 +10,7 @@ import triton
 
 
 class Loop(NamedTuple):
-    """Counts for one warp and one trip."""
+    """Counts for one warp and one iteration."""
 
     instructions: int
     edge: int  # of those, the ones that a forward branch can skip: an edge tile's masking

@@ -120,7 +120,7 @@ def work_ratios(arch: str, size: int, group: int, lengths: list[int]) -> list[fl
             ours, flash = work.our_products(n, group, tiles), work.flash_products(n, group, size)
             pairs = zip(totals, (ours[0], flash[0], ours[1], flash[1]), strict=True)
             totals = [total + more for total, more in pairs]
-    useful = sum(work.useful_cells(n, group) for n in lengths)
+    useful = sum(work.useful_scores(n, group) for n in lengths)
     return [total / (needed * useful) for total, needed in zip(totals, (2, 2, 5, 5), strict=True)]
 
 
@@ -140,7 +140,9 @@ def print_tables(targets: list[str], options: argparse.Namespace) -> bool:
     header = ["card", "precision", "D", "length", "features", "kernel", "tile", "registers"]
     header += ["shared KB", "spills", "instructions", "matrix", "ratio", "faults"]
     print(f"Triton {triton.__version__}, {options.group} query heads a key head. A tile is rows x")
-    print("keys / warps / stages. Counts are for one trip of the main loop, off the mask's edge.\n")
+    print(
+        "keys / warps / stages. Counts are for a main-loop iteration off the mask's edge.\n"
+    )
     print(table([header, *(row for one in compiled for row in _code_rows(one))], left=7))
 
     workloads = {name: draw_lengths(name, 1000) for name in ("p3", "gsm8k")}

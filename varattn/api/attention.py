@@ -107,12 +107,17 @@ def apply(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
             k = k.view_as(k)
         if (v is k or v is q) and isinstance(v, Tensor):
             v = v.view_as(v)
-        # It loses a dynamic float that it first meets inside a Function, if another uses it too.
+        # Dynamo fails on a dynamic float that two Functions share, unless it is used before them.
         *others, scale, sinks, options = rest
-        softcap, dropout_p = _met(options.softcap), _met(options.dropout_p)
-        rest = (*others, _met(scale), sinks, options._replace(softcap=softcap, dropout_p=dropout_p))
+        softcap, dropout_p = _touched(options.softcap), _touched(options.dropout_p)
+        rest = (
+            *others,
+            _touched(scale),
+            sinks,
+            options._replace(softcap=softcap, dropout_p=dropout_p),
+        )
     return VarlenAttention.apply(q, k, v, *rest)
 
 
-def _met(value: Any) -> Any:
+def _touched(value: Any) -> Any:
     return value + 0.0 if isinstance(value, float) else value

@@ -5,7 +5,7 @@
     kept     = mix(row_word ^ key_word) >> 1 >= threshold(p)
 
 Arithmetic is modulo 2^32, and `mix` is MurmurHash3's finaliser. `row` counts from the start of the
-pack and `key` from the start of its sequence. A cell costs one mix; the rest is shared by a tile.
+pack and `key` from the start of its sequence. A score element costs one mix; the rest is shared by a tile.
 """
 
 from torch import Tensor
@@ -15,12 +15,12 @@ _STEP = 0x9E3779B9  # 2^32 over the golden ratio
 
 
 def threshold(dropout_p: float) -> int:
-    """A cell is dropped when its 31 random bits are below this."""
+    """A score element is dropped when its 31 random bits are below this."""
     return int(dropout_p * 2**31)
 
 
 def kept(seed: Tensor, head: Tensor, row: Tensor, key: Tensor, dropout_p: float) -> Tensor:
-    """Which cells survive. `head`, `row` and `key` are int64 and broadcast together."""
+    """Which score elements survive. `head`, `row` and `key` are int64 and broadcast together."""
     row_word = _mix(_mix(seed + row) + head * _STEP)
     key_word = _mix((seed >> 32) + key * _STEP)
     return _mix(row_word ^ key_word) >> 1 >= threshold(dropout_p)

@@ -6,8 +6,8 @@ from torch import Tensor
 from varattn.backends.call import Call
 
 MOST_BLOCKS = 2**31 - 1  # in a CUDA grid
-_MOST_PARTS = 8  # of one key tile's rows
-_ROWS_A_PART = 256  # fewer would not pay for the launch that adds the parts
+_MOST_SPLITS = 8  # of one key tile's rows
+_ROWS_PER_SPLIT = 256  # fewer would not pay for the launch that adds the splits
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -27,17 +27,17 @@ def check_grid(programs: int, most: int, arch: str) -> None:
         )
 
 
-def parts(call: Call, keys_a_tile: int, wanted: int) -> int:
+def splits(call: Call, keys_a_tile: int, wanted: int) -> int:
     """How many programs share each key tile's rows, to have about `wanted` with few keys."""
     (keys, kv_heads, _), sequences = call.k.shape, call.cu_q.numel() - 1
     if not keys or not sequences:
         return 1
     key_tiles = max(keys // keys_a_tile, sequences) * kv_heads
     rows = call.q.shape[0] * call.group // sequences
-    return max(1, min(wanted // key_tiles, rows // _ROWS_A_PART, _MOST_PARTS))
+    return max(1, min(wanted // key_tiles, rows // _ROWS_PER_SPLIT, _MOST_SPLITS))
 
 
-def room_for_parts(grad: Tensor, count: int) -> Tensor:
-    """Part i of head h is head i * Hkv + h."""
+def split_workspace(grad: Tensor, count: int) -> Tensor:
+    """Split i of head h is head i * Hkv + h."""
     tokens, heads, size = grad.shape
     return grad if count == 1 else grad.new_empty(tokens, count * heads, size, dtype=torch.float32)

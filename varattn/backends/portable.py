@@ -141,7 +141,7 @@ class _Batch:
         return x, tanh
 
     def kept(self, rows: slice, keys: slice) -> Tensor | None:
-        """0 for a dropped cell and 1 / (1 - p) for a kept one; None without dropout."""
+        """0 for a dropped element and 1 / (1 - p) for a kept one; None without dropout."""
         call = self.call
         if call.seed is None:
             return None
@@ -182,17 +182,17 @@ def _forward_batch(batch: _Batch, outputs: Outputs) -> None:
         row_sum = torch.exp2((sinks - row_max) * to_log2)
 
     for rows in batch.row_tiles():
-        top, total, weighted = row_max[:, :, rows], row_sum[:, :, rows], out[:, :, rows]
+        tile_max, tile_sum, weighted = row_max[:, :, rows], row_sum[:, :, rows], out[:, :, rows]
         for keys in batch.key_tiles(rows):
             x, _ = batch.logits(rows, keys)
-            new_top = torch.maximum(top, x.amax(dim=3, keepdim=True))
-            shrink = torch.exp2((top - new_top) * to_log2)
-            p = x.sub_(new_top).mul_(to_log2).exp2_()
-            top.copy_(new_top)
-            total.mul_(shrink).add_(p.sum(dim=3, keepdim=True))
+            new_max = torch.maximum(tile_max, x.amax(dim=3, keepdim=True))
+            rescale = torch.exp2((tile_max - new_max) * to_log2)
+            p = x.sub_(new_max).mul_(to_log2).exp2_()
+            tile_max.copy_(new_max)
+            tile_sum.mul_(rescale).add_(p.sum(dim=3, keepdim=True))
             if (kept := batch.kept(rows, keys)) is not None:
                 p *= kept
-            weighted.mul_(shrink).add_(p @ batch.v[:, :, keys])
+            weighted.mul_(rescale).add_(p @ batch.v[:, :, keys])
 
     empty = row_sum == 0
     row_max.masked_fill_(empty, 0)

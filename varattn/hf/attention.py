@@ -8,12 +8,12 @@ from torch import Tensor
 from varattn.api.attention import apply
 from varattn.api.packing import pad_input
 from varattn.hf import support
-from varattn.hf.carrier import mask_in
 from varattn.hf.closures import Pattern, mask_function_of
 from varattn.hf.dense import Scores, dense_attention
 from varattn.hf.describe import described
 from varattn.hf.documents import Documents, documents_in, starts_of, within_documents
 from varattn.hf.mask import Mask
+from varattn.hf.mask_tensor import mask_in
 from varattn.hf.plan import Dense, Packed, plan
 from varattn.plan.checks import Options
 
@@ -69,7 +69,7 @@ def attention(
             f"the attention mask is for {mask.batch} rows of {mask.queries} queries and "
             f"{mask.keys} keys; this layer has {batch} of {queries} and {keys}"
         )
-    if mask.cells is None:
+    if mask.build is None:
         return dense_attention(query, key, value, None, scores), None
 
     documents = documents_in(kwargs) if queries > 1 else Documents()

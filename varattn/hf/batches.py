@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from varattn.hf import support
-from varattn.hf.carrier import Carrier
 from varattn.hf.closures import are_readable
 from varattn.hf.documents import Documents, documents_in, starts_of
+from varattn.hf.mask_tensor import MaskTensor
 from varattn.hf.plan import plan_ahead
 from varattn.hf.screening import screen
 
@@ -127,7 +127,7 @@ def _planned(mask: Any, documents: Documents) -> Any:
     """`generate` builds a static cache's masks outside the model, where nothing plans ahead."""
     if isinstance(mask, dict):
         return {kind: _planned(one, documents) for kind, one in mask.items()}
-    if not isinstance(mask, Carrier):
+    if not isinstance(mask, MaskTensor):
         return mask
     documents = documents if mask.mask.packable else Documents()
     planned = dataclasses.replace(mask.mask, documents=documents, plans={})

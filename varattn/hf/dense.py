@@ -1,4 +1,4 @@
-"""Attention under a mask given cell by cell. It is exact, and serves decoding steps too."""
+"""Attention under a mask given in full. It is exact, and serves decoding steps too."""
 
 from typing import NamedTuple
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import masking_utils
 
 from varattn.hf import batches, support
-from varattn.hf.carrier import Carrier
 from varattn.hf.closures import Pattern, recognise
 from varattn.hf.mask import Mask
+from varattn.hf.mask_tensor import MaskTensor
 from varattn.hf.plan import plan_ahead
 
 
@@ -45,7 +45,7 @@ def describe_mask(
         mask = described(*shape, device, attention_mask=attention_mask, **kwargs)
         _add_the_batch(mask)
         _refuse_unknown_chunks(mask, kwargs.get("config"), kwargs.get("local_size"))
-    return mask if torch.compiler.is_compiling() else Carrier(mask, device)
+    return mask if torch.compiler.is_compiling() else MaskTensor(mask, device)
 
 
 def described(
@@ -65,7 +65,7 @@ def described(
     if attention_mask is not None:
         whole = masking_utils.prepare_padding_mask(attention_mask, keys, kv_offset)
         real = whole[:, kv_offset : kv_offset + keys].bool()
-    cells = functools.partial(
+    build = functools.partial(
         _build,
         *(batch, queries, keys),
         q_offset=q_offset + 0,  # a copy, as a static cache adds to its own
@@ -77,7 +77,7 @@ def described(
         device=device,
     )
     mask = Mask(
-        batch, queries, keys, device, q_offset - kv_offset, recognise(mask_function), cells, real
+        batch, queries, keys, device, q_offset - kv_offset, recognise(mask_function), build, real
     )
     pattern = Pattern(right=0) if mask.pattern is None else mask.pattern
     if pattern.chunk_origin is not None:

@@ -20,8 +20,8 @@ class Mask:
     keys: int
     device: torch.device
     first_query: int | Tensor  # the key slot that holds the first query's own token
-    pattern: Pattern | None  # None if only `cells` describes it
-    cells: Callable[[], Tensor] | None  # builds it in full, (B, 1, Q, K); None if all are true
+    pattern: Pattern | None  # None if only `build` describes it
+    build: Callable[[], Tensor] | None  # builds it in full, (B, 1, Q, K); None if all are true
     real: Tensor | None = None  # (B, K): false at padding
     packable: bool = True  # the batch's documents apply to it
     own_keys: bool = True  # the keys are sure to be the queries' tokens, so pads need no output
@@ -31,7 +31,7 @@ class Mask:
     documents: Documents = dataclasses.field(default_factory=Documents)  # as the model got them
     plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-    # While torch.compile traces, a Carrier cannot be built, and the Mask travels bare.
+    # While torch.compile traces, a MaskTensor cannot be built, and the Mask travels bare.
     ndim = 4
 
     def contiguous(self) -> "Mask":

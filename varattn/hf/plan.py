@@ -187,9 +187,9 @@ _cut_unseen.register_fake(_room_for_table)
 
 
 def dense_mask(mask: Mask, documents: Documents) -> Dense:
-    if mask.cells is None:
+    if mask.build is None:
         return Dense(None)
-    seen, first = mask.cells(), mask.first_query
+    seen, first = mask.build(), mask.first_query
     if documents.cu_seq_lens is None and documents.position_ids is None:
         return Dense(seen)
     real = seen.new_ones(mask.batch, mask.queries)

@@ -15,10 +15,10 @@ VARATTN_INLINE int lane() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that a branch on this never splits a warp.
 VARATTN_INLINE int warp() { return __shfl_sync(ptx::kAllLanes, threadIdx.x / kWarpSize, 0); }
 
-// A lane holds a part of kLaneLines lines, which it shares with the other three of its quad.
-constexpr int kLaneLines = kWarpLines / 8;
-VARATTN_INLINE int line_in_warp(int i) { return 8 * i + lane() / 4; }
-VARATTN_INLINE int cell_in_line(int j) { return j / 2 * 8 + j % 2 + lane() % 4 * 2; }
+// A lane holds a part of kLaneRows rows, which it shares with the other three of its quad.
+constexpr int kLaneRows = kWarpRows / 8;
+VARATTN_INLINE int row_in_warp(int i) { return 8 * i + lane() / 4; }
+VARATTN_INLINE int column_in_row(int j) { return j / 2 * 8 + j % 2 + lane() % 4 * 2; }
 VARATTN_INLINE bool leads_quad() { return lane() % 4 == 0; }
 
 VARATTN_INLINE float quad_sum(float x) {
@@ -58,38 +58,38 @@ constexpr bool kPadSteps = SharedTile<kStep, kHeadSize, true>::kBytes +
 template <int Width>
 using StepTile = SharedTile<kStep, Width, kPadSteps>;
 
-// The warp's lines in 16 bits, as the left side of a product. Past Width it holds zeros.
+// The warp's rows in 16 bits, as the left side of a product. Past Width it holds zeros.
 template <int Width>
 struct Operand {
   static constexpr int kSquares = (Width + 15) / 16;
-  Chunk squares[kWarpLines / 16][kSquares];
+  Chunk squares[kWarpRows / 16][kSquares];
 
-  // This lane's cells 2n and 2n + 1 of its line i.
+  // This lane's columns 2n and 2n + 1 of its row i.
   VARATTN_INLINE ptx::Pair& pair(int i, int n) {
     Chunk& square = squares[i / 2][n / 2];
     return n % 2 ? (i % 2 ? square.w : square.z) : (i % 2 ? square.y : square.x);
   }
 };
 
-// The warp's lines in float32.
+// The warp's rows in float32.
 template <int Width>
 struct Sums {
-  static constexpr int kCells = Width / 4;  // of one line, in one lane
-  float parts[kWarpLines / 16][Width / 8][4] = {};
+  static constexpr int kColumns = Width / 4;  // of one row, in one lane
+  float parts[kWarpRows / 16][Width / 8][4] = {};
 
   VARATTN_INLINE float& operator()(int i, int j) { return parts[i / 2][j / 2][i % 2 * 2 + j % 2]; }
 
   VARATTN_INLINE Operand<Width> rounded() {
     Operand<Width> result;
-    VARATTN_UNROLLED(i, kLaneLines) VARATTN_UNROLLED(n, Width / 8) {
+    VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(n, Width / 8) {
       result.pair(i, n) = ptx::pack((*this)(i, 2 * n), (*this)(i, 2 * n + 1));
     }
     return result;
   }
 
-  // A line that is not live becomes 0, whatever it held.
-  VARATTN_INLINE void finish_line(int i, bool live, float factor) {
-    VARATTN_UNROLLED(j, kCells) (*this)(i, j) = live ? (*this)(i, j) * factor : 0.0f;
+  // A row that is not live becomes 0, whatever it held.
+  VARATTN_INLINE void finish_row(int i, bool live, float factor) {
+    VARATTN_UNROLLED(j, kColumns) (*this)(i, j) = live ? (*this)(i, j) * factor : 0.0f;
   }
 };
 
@@ -100,7 +100,7 @@ VARATTN_INLINE Sums<kStep> row_products(const Operand<Width>& a, StepTile<Width>
   const int row = lane() % 8 + lane() / 16 * 8, chunk = lane() / 8 % 2;
   VARATTN_UNROLLED(k, a.kSquares) VARATTN_UNROLLED(n, kStep / 16) {
     const Chunk square = ptx::load_matrices(b.at(row, chunk, 16 * n, 2 * k));
-    VARATTN_UNROLLED(m, kWarpLines / 16) {
+    VARATTN_UNROLLED(m, kWarpRows / 16) {
       ptx::multiply_add(sums.parts[m][2 * n], a.squares[m][k], square.x, square.y);
       ptx::multiply_add(sums.parts[m][2 * n + 1], a.squares[m][k], square.z, square.w);
     }
@@ -115,7 +115,7 @@ VARATTN_INLINE void add_weighted(Sums<Width>& sums, const Operand<kStep>& weight
   const int row = lane() % 16, chunk = lane() / 16;
   VARATTN_UNROLLED(k, kStep / 16) VARATTN_UNROLLED(n, (Width + 15) / 16) {
     const Chunk square = ptx::load_transposed_matrices(b.at(row, chunk, 16 * k, 2 * n));
-    VARATTN_UNROLLED(m, kWarpLines / 16) {
+    VARATTN_UNROLLED(m, kWarpRows / 16) {
       ptx::multiply_add(sums.parts[m][2 * n], weights.squares[m][k], square.x, square.y);
       if (2 * n + 1 == Width / 8) continue;
       ptx::multiply_add(sums.parts[m][2 * n + 1], weights.squares[m][k], square.z, square.w);
@@ -123,9 +123,9 @@ VARATTN_INLINE void add_weighted(Sums<Width>& sums, const Operand<kStep>& weight
   }
 }
 
-// The dot product of line i of two operands, in every lane of its quad.
+// The dot product of row i of two operands, in every lane of its quad.
 template <int Width>
-VARATTN_INLINE float line_product(Operand<Width>& a, Operand<Width>& b, int i) {
+VARATTN_INLINE float row_dot(Operand<Width>& a, Operand<Width>& b, int i) {
   float sum = 0;
   VARATTN_UNROLLED(n, Width / 8) VARATTN_UNROLLED(half, 2) {
     sum += ptx::widen(a.pair(i, n) >> 16 * half) * ptx::widen(b.pair(i, n) >> 16 * half);

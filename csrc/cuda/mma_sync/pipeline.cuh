@@ -18,7 +18,7 @@ class Stream {
 
   VARATTN_INLINE Stream(Matrix<Width, Group> rows) : rows(rows) {}
 
-  // The last row stands in for those past it, which the mask hides. So no load needs a test.
+  // Rows past the end load the last row again. The mask hides them, so no load needs a predicate.
   VARATTN_INLINE void start(Shared stage, Range wanted) {
     VARATTN_UNROLLED(n, Threads::kChunks) {
       const int row = lesser(wanted.begin + Threads::row(n), wanted.end - 1);
@@ -32,12 +32,12 @@ class Stream {
 };
 
 // Two matrices and two stages: one is read while the other fills, with one barrier a step.
-template <int Group, int NoteBytes = 0>
+template <int Group, int StatsBytes = 0>
 class Pipeline {
   using A = Stream<kHeadSize, Group, 0>;
   using B = Stream<kValueSize, Group, A::kEnd>;
   static constexpr int kStageBytes =
-      B::kEnd + NoteBytes > kWarps * kPorchBytes ? B::kEnd + NoteBytes : kWarps * kPorchBytes;
+      B::kEnd + StatsBytes > kWarps * kStagingBytes ? B::kEnd + StatsBytes : kWarps * kStagingBytes;
   static_assert(kStageBytes % 128 == 0, "a tile starts at bank 0");
 
   A a_stream;
@@ -75,13 +75,14 @@ class Pipeline {
   VARATTN_INLINE auto a() const { return A::in(ready); }
   VARATTN_INLINE auto b() const { return B::in(ready); }
 
-  // NoteBytes of the caller's own that go with a step.
-  VARATTN_INLINE Shared notes() const { return ready + B::kEnd; }
-  VARATTN_INLINE Shared next_notes() const { return filling() + B::kEnd; }
+  // Each stage has StatsBytes for the caller's per-row statistics.
+  VARATTN_INLINE Shared stats() const { return ready + B::kEnd; }
+  VARATTN_INLINE Shared next_stats() const { return filling() + B::kEnd; }
 
-  // One stage is idle before the first step, and one after the last.
-  VARATTN_INLINE Shared porch_before() const { return ready + warp() * kPorchBytes; }
-  VARATTN_INLINE Shared porch_after() const { return filling() + warp() * kPorchBytes; }
+  // A warp's own shared memory, for moving its rows between global memory and registers. It borrows
+  // the stage that is idle: one before the first step, and the other after the last.
+  VARATTN_INLINE Shared staging_buffer() const { return ready + warp() * kStagingBytes; }
+  VARATTN_INLINE Shared final_staging_buffer() const { return filling() + warp() * kStagingBytes; }
 };
 
 }  // namespace varattn

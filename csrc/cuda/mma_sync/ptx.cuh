@@ -1,4 +1,4 @@
-// Every line of inline PTX, and all that differs between Turing and later chips.
+// All inline PTX, and all that differs between Turing and later chips.
 // NVRTC may have no headers, so 16-bit floats travel as bits.
 #pragma once
 
@@ -27,8 +27,8 @@ struct Chunk {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-// x, by a way that the compiler cannot see through or move. What follows from it is then worked
-// out on the spot, rather than held in registers all through a loop.
+// Returns x through a shuffle, which the compiler cannot hoist out of a loop. Values derived from
+// it are then recomputed where they are needed, and hold no registers for the rest of the loop.
 VARATTN_INLINE int pinned(int x) { return __shfl_sync(kAllLanes, x, 0); }
 
 VARATTN_INLINE float exp2(float x) {
@@ -93,7 +93,7 @@ VARATTN_INLINE Chunk load_transposed_matrices(Shared row) {
   return c;
 }
 
-// Zeros where it is not wanted, and then the address may be anything.
+// If `wanted` is false, it returns zeros and does not touch the address.
 VARATTN_INLINE Chunk load_global(const void* from, bool wanted) {
   Chunk c = {};
   asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;"

@@ -1,4 +1,4 @@
-// Which lines of the score matrix a block owns, and which cells of them it visits.
+// Which rows of the score matrix a block owns, and which columns of them it visits.
 #pragma once
 
 #include "mask.h"
@@ -6,29 +6,29 @@
 
 namespace varattn {
 
-enum class Lines { rows, keys };
+enum class Axis { queries, keys };
 
-// A block's tile, as one of its warps sees it. Lines and cells count from the sequence's start.
-template <Lines kLines>
+// A block's tile, as one of its warps sees it. Rows and columns count from the sequence's start.
+template <Axis kAxis>
 class Tile {
-  static constexpr bool kByRows = kLines == Lines::rows;
-  static constexpr int kLinesAToken = kByRows ? kGroup : 1;
+  static constexpr bool kByQueries = kAxis == Axis::queries;
+  static constexpr int kRowsPerToken = kByQueries ? kGroup : 1;
 
  public:
   int kv_head, sequence;
   int first_query, first_key;  // the sequence's tokens in the pack
   Band band;
   bool idle;     // a sequence may have one block more than it has tiles
-  int first;     // this warp's first line
-  int owned;     // how many lines the sequence's slot has, which must all be written
+  int first;     // this warp's first row
+  int owned;     // how many rows the sequence's slot has, which must all be written
   int live;      // how many of them are in use
-  Range walk;    // the cells that any line of the block sees
+  Range walk;    // the columns that any row of the block sees
 
-  // Sequence b's first block is number cu[b] * G / kBlockLines + b + 1. That rises strictly and
+  // Sequence b's first block is number cu[b] * G / kBlockRows + b + 1. That rises strictly and
   // leaves room for all its tiles, so the grid follows from shapes alone. The tokens before the
   // first boundary are sequence -1, and those after the last are sequence p.sequences.
   VARATTN_INLINE explicit Tile(const Params& p) {
-    const Side& side = kByRows ? p.queries : p.keys;
+    const Side& side = kByQueries ? p.queries : p.keys;
     kv_head = blockIdx.x % p.kv_heads;
     const int block = blockIdx.x / p.kv_heads;
     sequence = find_sequence(side, p.sequences, block);
@@ -38,39 +38,40 @@ class Tile {
     first_query = queries.begin, first_key = keys.begin;
     band = real ? band_of(p, sequence) : Band{};
     band.left = p.left, band.right = p.right, band.group = kGroup;
-    owned = (kByRows ? queries : keys).size() * kLinesAToken;
-    live = kByRows ? band.queries * kGroup : band.keys;
+    owned = (kByQueries ? queries : keys).size() * kRowsPerToken;
+    live = kByQueries ? band.queries * kGroup : band.keys;
 
     // Under a causal mask the last rows and the first keys have the most work, and start first.
     const int nth = block - (sequence < 0 ? 0 : first_block(side, sequence));
-    const int tiles = (owned + kBlockLines - 1) / kBlockLines;
+    const int tiles = (owned + kBlockRows - 1) / kBlockRows;
     idle = nth < 0 || nth >= tiles;  // only bad boundaries make it negative
-    const int start = idle ? 0 : (kByRows ? tiles - 1 - nth : nth) * kBlockLines;
-    walk = seen_by_any({start, lesser(start + kBlockLines, live)});
-    // A warp keeps to one tensor core. Turning the order spreads the busy lines over all of them.
-    first = start + (warp() + blockIdx.x + blockIdx.x / kWarps) % kWarps * kWarpLines;
-    const Range mine = {first, lesser(first + kWarpLines, live)};
+    const int start = idle ? 0 : (kByQueries ? tiles - 1 - nth : nth) * kBlockRows;
+    walk = seen_by_any({start, lesser(start + kBlockRows, live)});
+    // A warp is tied to one tensor core, and a short tile leaves its last warps idle. Rotating the
+    // warps from block to block spreads the work over all the tensor cores.
+    first = start + (warp() + blockIdx.x + blockIdx.x / kWarps) % kWarps * kWarpRows;
+    const Range mine = {first, lesser(first + kWarpRows, live)};
     outer = seen_by_any(mine);
     inner = {seen_by(mine.end - 1).begin, seen_by(mine.begin).end};
   }
 
-  VARATTN_INLINE int line(int i) const { return first + line_in_warp(i); }
+  VARATTN_INLINE int row(int i) const { return first + row_in_warp(i); }
 
-  // Whether the warp has work in the step that starts at this cell.
-  VARATTN_INLINE bool sees(int cell) const {
-    return cell < outer.end && cell + kStep > outer.begin;
+  // Whether the warp has work in the step that starts at this column.
+  VARATTN_INLINE bool sees(int column) const {
+    return column < outer.end && column + kStep > outer.begin;
   }
 
   // Sets to -inf what the mask hides of that step. Only a step on the mask's edge pays for it.
-  VARATTN_INLINE void mask(Sums<kStep>& logits, int cell) const {
-    if (cell >= inner.begin && cell + kStep <= inner.end) return;
+  VARATTN_INLINE void mask(Sums<kStep>& logits, int column) const {
+    if (column >= inner.begin && column + kStep <= inner.end) return;
     const int from = ptx::pinned(first);
-    VARATTN_UNROLLED(i, kLaneLines) {
-      const Range seen = seen_by(from + line_in_warp(i));
-      const int mine = cell + cell_in_line(0);
+    VARATTN_UNROLLED(i, kLaneRows) {
+      const Range seen = seen_by(from + row_in_warp(i));
+      const int mine = column + column_in_row(0);
       const Range shifted = {seen.begin - mine, seen.end - mine};
-      VARATTN_UNROLLED(j, logits.kCells) {
-        if (!shifted.holds(cell_in_line(j) - cell_in_line(0))) logits(i, j) = -infinity();
+      VARATTN_UNROLLED(j, logits.kColumns) {
+        if (!shifted.holds(column_in_row(j) - column_in_row(0))) logits(i, j) = -infinity();
       }
     }
   }
@@ -97,17 +98,17 @@ class Tile {
   }
 
  private:
-  Range outer, inner;  // the cells that any of the warp's lines sees, and that all of them do
+  Range outer, inner;  // the columns that any of the warp's rows sees, and that all of them do
 
-  VARATTN_INLINE Range seen_by_any(Range lines) const {
-    if (lines.empty()) return {0, 0};
-    return kByRows ? band.keys_of_rows(lines) : band.rows_of_keys(lines);
+  VARATTN_INLINE Range seen_by_any(Range rows) const {
+    if (rows.empty()) return {0, 0};
+    return kByQueries ? band.keys_of_rows(rows) : band.rows_of_keys(rows);
   }
 
-  // A line past the last in use is thrown away, so it may as well be the last.
-  VARATTN_INLINE Range seen_by(int line) const {
-    line = clamp(line, 0, live - 1);
-    return seen_by_any({line, line + 1});
+  // A row past the last one in use is discarded later, so it takes that last row's range.
+  VARATTN_INLINE Range seen_by(int row) const {
+    row = clamp(row, 0, live - 1);
+    return seen_by_any({row, row + 1});
   }
 
   VARATTN_INLINE Range any_slot(const Side& side, int sequences) const {
@@ -117,7 +118,7 @@ class Tile {
   }
 
   static VARATTN_INLINE int first_block(const Side& side, int b) {
-    return unsigned(boundary(side, b) * kLinesAToken) / kBlockLines + b + 1;
+    return unsigned(boundary(side, b) * kRowsPerToken) / kBlockRows + b + 1;
   }
 
   // The last sequence whose first block is not past this one. Each lane tries one candidate, so a

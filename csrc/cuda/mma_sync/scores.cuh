@@ -1,4 +1,4 @@
-// From q.k to logits, probabilities and dropout, for one cell.
+// From q.k to logits, probabilities and dropout, for one score element.
 // Logits stay in the units of q.k, and a row's maximum is subtracted before they are scaled: the
 // compiler would fuse x * c - m into an FMA whose rounding overflows exp2 when logits are huge.
 #pragma once
@@ -18,7 +18,7 @@ VARATTN_INLINE float slope_of(const Params& p, const AnyTile& tile, int row) {
 
 // What the backward knows of a row's softmax.
 struct Softmax {
-  float top, log_sum, delta;
+  float row_max, log_sum, delta;
 };
 
 // Turns the products of a tile into logits. What a variant does not use costs nothing.
@@ -48,22 +48,24 @@ class Scoring {
             dropout::row_word(seed, tile.first_query + query, tile.head_of(r))};
   }
 
-  // Makes a product a logit, and gives the derivative of that.
+  // Applies softcap and ALiBi to the product x in place, and returns the softcap's derivative.
   VARATTN_INLINE float to_logit(float& x, Row row, int key) const {
-    float bend = 1;
+    float softcap_derivative = 1;
     if (kSoftcap) {
       const float t = tanhf(x * over_cap);
-      x = t * cap, bend = 1 - t * t;
+      x = t * cap, softcap_derivative = 1 - t * t;
     }
     if (kAlibi) x = fmaf(-row.slope, fabsf(float(row.position - key)), x);
-    return bend;
+    return softcap_derivative;
   }
 
-  VARATTN_INLINE float weight(float x, float top) const { return ptx::exp2((x - top) * to_log2); }
+  VARATTN_INLINE float weight(float x, float row_max) const {
+    return ptx::exp2((x - row_max) * to_log2);
+  }
 
   // Another tile shape may round q.k differently, and one ulp of a huge logit would overflow exp2.
   VARATTN_INLINE float probability(float x, Softmax softmax) const {
-    return ptx::exp2(fminf(x - softmax.top, 0.0f) * to_log2 - softmax.log_sum);
+    return ptx::exp2(fminf(x - softmax.row_max, 0.0f) * to_log2 - softmax.log_sum);
   }
 
   VARATTN_INLINE bool kept(Row row, int key) const {
@@ -73,7 +75,7 @@ class Scoring {
 
   VARATTN_INLINE float kept_scale() const { return kDropout ? p.kept_scale : 1.0f; }
 
-  // dS = P (dP - delta), less the factor of the scale.
+  // dS = P (dP - delta), not yet multiplied by the softmax scale.
   VARATTN_INLINE float gradient(float probability, float dp, bool is_kept, Softmax softmax) const {
     return probability * ((is_kept ? dp * kept_scale() : 0.0f) - softmax.delta);
   }

@@ -48,7 +48,8 @@ struct Share {
     return slab(n) + 64 <= Tile::kWidth || slab(n) + column() < Tile::kWidth;
   }
 
-  // Its address, if it is in row r. A chunk past the row's end gets that of the slab's first.
+  // The nth chunk's global address in row r. A chunk past the row's end is redirected to the first
+  // chunk of its slab, so that the address is always valid.
   template <class AnyMatrix>
   static VARATTN_INLINE auto* address(const AnyMatrix& matrix, int r, int n) {
     return matrix.at(r, inside(n) ? column() : 0) + slab(n);
@@ -59,21 +60,21 @@ struct Share {
   static VARATTN_INLINE int down(int n) { return n / Tile::kSlabs * (Threads / 8); }
 };
 
-// The shared memory through which one warp reads and writes its own lines.
+// The shared memory through which one warp reads and writes its own rows.
 template <int Width>
-using Porch = SharedTile<kWarpLines, Width, false>;
+using StagingTile = SharedTile<kWarpRows, Width, false>;
 constexpr int kWidest = kHeadSize > kValueSize ? kHeadSize : kValueSize;
-constexpr int kPorchBytes = Porch<kWidest>::kBytes;
+constexpr int kStagingBytes = StagingTile<kWidest>::kBytes;
 
-// The warp's lines of a matrix, on their way in. Several can be under way at once.
+// A load of the warp's rows that has been issued and not yet waited for. Several can overlap.
 template <int Width>
-class Arriving {
-  using Lanes = Share<Porch<Width>, kWarpSize>;
+class PendingLoad {
+  using Lanes = Share<StagingTile<Width>, kWarpSize>;
   Chunk chunks[Lanes::kChunks];
 
  public:
   template <int Group>
-  VARATTN_INLINE Arriving(const Matrix<Width, Group>& matrix, int first, Range wanted) {
+  VARATTN_INLINE PendingLoad(const Matrix<Width, Group>& matrix, int first, Range wanted) {
     VARATTN_UNROLLED(n, Lanes::kChunks) {
       const int row = first + Lanes::row(n);
       chunks[n] = ptx::load_global(Lanes::address(matrix, row, n),
@@ -81,30 +82,30 @@ class Arriving {
     }
   }
 
-  VARATTN_INLINE Operand<Width> through(Shared porch) const {
-    const Porch<Width> tile = {porch, 0};
+  VARATTN_INLINE Operand<Width> to_registers(Shared staging) const {
+    const StagingTile<Width> tile = {staging, 0};
     VARATTN_UNROLLED(n, Lanes::kChunks) ptx::store_shared(Lanes::place(tile, n), chunks[n]);
     __syncwarp();
-    Operand<Width> lines;
-    VARATTN_UNROLLED(m, kWarpLines / 16) VARATTN_UNROLLED(k, lines.kSquares) {
-      lines.squares[m][k] = ptx::load_matrices(tile.at(lane() % 16, lane() / 16, 16 * m, 2 * k));
+    Operand<Width> rows;
+    VARATTN_UNROLLED(m, kWarpRows / 16) VARATTN_UNROLLED(k, rows.kSquares) {
+      rows.squares[m][k] = ptx::load_matrices(tile.at(lane() % 16, lane() / 16, 16 * m, 2 * k));
     }
     __syncwarp();
-    return lines;
+    return rows;
   }
 };
 
-// Rounds the warp's lines, which start at row `first`, and stores those before `end`.
+// Rounds the warp's rows, which start at row `first`, and stores those before `end`.
 template <int Width, int Group>
-VARATTN_INLINE void store_lines(const Matrix<Width, Group>& matrix, int first, int end,
-                                Sums<Width>& sums, Shared porch) {
-  const Porch<Width> tile = {porch, 0};
-  Operand<Width> lines = sums.rounded();
-  VARATTN_UNROLLED(i, kLaneLines) VARATTN_UNROLLED(n, Width / 8) {
-    ptx::store_shared(tile.at(lane() / 4, 0, 8 * i, n) + lane() % 4 * 4, lines.pair(i, n));
+VARATTN_INLINE void store_rows(const Matrix<Width, Group>& matrix, int first, int end,
+                                Sums<Width>& sums, Shared staging) {
+  const StagingTile<Width> tile = {staging, 0};
+  Operand<Width> rows = sums.rounded();
+  VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(n, Width / 8) {
+    ptx::store_shared(tile.at(lane() / 4, 0, 8 * i, n) + lane() % 4 * 4, rows.pair(i, n));
   }
   __syncwarp();
-  using Lanes = Share<Porch<Width>, kWarpSize>;
+  using Lanes = Share<StagingTile<Width>, kWarpSize>;
   VARATTN_UNROLLED(n, Lanes::kChunks) {
     const int row = first + Lanes::row(n);
     ptx::store_global(Lanes::address(matrix, row, n), ptx::load_shared(Lanes::place(tile, n)),
@@ -113,15 +114,15 @@ VARATTN_INLINE void store_lines(const Matrix<Width, Group>& matrix, int first, i
   __syncwarp();
 }
 
-// The same without rounding, for a part of a sum.
+// The same without rounding, for one split's float32 partial sums.
 template <int Width>
-VARATTN_INLINE void store_lines(const Matrix<Width, 1, float>& matrix, int first, int end,
+VARATTN_INLINE void store_rows(const Matrix<Width, 1, float>& matrix, int first, int end,
                                 Sums<Width>& sums) {
-  VARATTN_UNROLLED(i, kLaneLines) {
-    const int line = first + line_in_warp(i);
-    if (line >= end) continue;
+  VARATTN_UNROLLED(i, kLaneRows) {
+    const int row = first + row_in_warp(i);
+    if (row >= end) continue;
     VARATTN_UNROLLED(n, Width / 8) {
-      float* const to = matrix.at(line, cell_in_line(0)) + 8 * n;
+      float* const to = matrix.at(row, column_in_row(0)) + 8 * n;
       *reinterpret_cast<float2*>(to) = {sums(i, 2 * n), sums(i, 2 * n + 1)};
     }
   }

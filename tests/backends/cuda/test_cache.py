@@ -29,16 +29,16 @@ def builds(recipe=b"recipe"):
 def test_whatever_changes_the_code_changes_the_entry(monkeypatch):
     compile_ = mock.Mock(return_value=IMAGE)
     monkeypatch.setattr(compiler, "_compile", compile_)
-    variant = Variant("attend", False, 64, 64, 1)
+    variant = Variant("varattn_fwd", False, 64, 64, 1)
     for _ in range(2):
         compiler.image_of(variant, "sm_75")
         compiler.image_of(variant, "sm_80")
         for name, value in variant._asdict().items():
-            other = "key_gradients" if name == "kernel" else value + 1
+            other = "varattn_bwd_dkv" if name == "kernel" else value + 1
             compiler.image_of(variant._replace(**{name: other}), "sm_75")
         with mock.patch.object(compiler, "version", return_value=(99, 0)):
             compiler.image_of(variant, "sm_75")
-        for name in (b"mask.h", b"attend.cu"):
+        for name in (b"mask.h", b"fwd.cu"):
             with mock.patch.dict(compiler.sources(), {name: b""}):
                 compiler.image_of(variant, "sm_75")
         assert compile_.call_count == 5 + len(variant)

@@ -79,12 +79,12 @@ def test_every_feature_at_the_largest_head_size(arch, shape):
         assert launch.counts["shared_accesses"] > launch.counts["bank_conflicts"] == 0
 
 
-@pytest.mark.parametrize(("multiprocessors", "parts"), [(1, 2), (40, 4)])
-def test_few_key_tiles_are_split_to_fill_the_chip(multiprocessors, parts):
+@pytest.mark.parametrize(("multiprocessors", "splits"), [(1, 2), (40, 4)])
+def test_few_key_tiles_are_split_to_fill_the_chip(multiprocessors, splits):
     case = Case([150], heads=(7, 1), size=13, dtype=torch.float16, unused=(2, 2), options=CAUSAL)
     with attached(CudaDriver("sm_75", multiprocessors)) as driver:
         check(draw(case), CUDA)
-    assert [launch.grid[1] for launch in driver.launches] == [1, 1, parts]
+    assert [launch.grid[1] for launch in driver.launches] == [1, 1, splits]
 
 
 def test_a_search_of_several_rounds_finds_every_sequence():

@@ -100,8 +100,8 @@ def test_running_out_of_memory_while_loading(driver, loaded, monkeypatch):
 
 
 def test_a_compile_error_brings_its_log():
-    with pytest.raises(RuntimeError, match=r"(?s)attend.cu for sm_75.*bfloat16 needs sm_80"):
-        compiler.image_of(Variant("attend", True, 64, 64, 1), "sm_75")
+    with pytest.raises(RuntimeError, match=r"(?s)fwd.cu for sm_75.*bfloat16 needs sm_80"):
+        compiler.image_of(Variant("varattn_fwd", True, 64, 64, 1), "sm_75")
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx():

@@ -20,7 +20,7 @@ from varattn.backends.triton.variants import Family
 from varattn.cli.workloads import draw_lengths
 
 TRITON = Target("triton")
-KERNELS = ["attend", "query_gradients", "key_gradients"]
+KERNELS = ["varattn_fwd", "varattn_bwd_dq", "varattn_bwd_dkv"]
 
 
 def launches(case, driver):
@@ -113,13 +113,13 @@ def test_heavy_tiles_of_keys_get_a_round_of_their_own(hint, rounds):
     with interpreted(multiprocessors=1) as run:
         check(draw(case), TRITON)
     name, grid, counts = run.launches[-1]
-    assert (name, grid[2], counts["store"]) == ("key_gradients", rounds, 2 * 320 * 32 * 2)
+    assert (name, grid[2], counts["store"]) == ("varattn_bwd_dkv", rounds, 2 * 320 * 32 * 2)
 
 
 def test_dk_and_dv_in_two_launches():
     with interpreted("gfx1100") as run:
         check(draw(Case([30, 9], size=128, dtype=torch.float16, options=CAUSAL)), TRITON)
-    assert [name for name, _, _ in run.launches] == [*KERNELS, "key_gradients"]
+    assert [name for name, _, _ in run.launches] == [*KERNELS, "varattn_bwd_dkv"]
 
 
 def test_a_grid_past_the_cards_limit_is_refused():
@@ -159,4 +159,4 @@ def test_few_key_tiles_are_split_to_fill_the_chip(multiprocessors, split):
     case = Case([150], heads=(7, 1), dtype=torch.bfloat16, unused=(2, 2), options=CAUSAL)
     with interpreted(multiprocessors=multiprocessors) as run:
         check(draw(case), TRITON)
-    assert [name for name, _, _ in run.launches] == KERNELS + ["add_parts"] * 2 * split
+    assert [name for name, _, _ in run.launches] == KERNELS + ["varattn_reduce_splits"] * 2 * split

@@ -98,7 +98,7 @@ def test_the_forward_is_one_launch_that_writes_each_byte_once():
     options = dict(problem.options, backend="triton", return_lse=True)
     with emulated("sm_80") as driver:
         out, lse = varattn.varlen_attention(problem.q, problem.k, problem.v, **options)
-    assert [x.name for x in driver.launches] == ["_do_nothing", "attend"]
+    assert [x.name for x in driver.launches] == ["varattn_probe", "varattn_fwd"]
     assert driver.launches[1].counts["store"] == out.nbytes + 3 * lse.nbytes  # and two statistics
 
     # A kernel that does not run leaves the poison, so nothing else clears the output.

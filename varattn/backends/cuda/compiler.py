@@ -24,7 +24,7 @@ def target_for(arch: int) -> str:
 
 def image_of(variant: Variant, target: str) -> bytes:
     """What the driver loads, from the disk cache if it is there."""
-    files, name = sources(), f"{variant.kernel}.cu".encode()
+    files, name = sources(), f"{variant.kernel.removeprefix('varattn_')}.cu".encode()
     headers = {other: text for other, text in files.items() if not other.endswith(b".cu")}
     job = (name, files[name], headers, target, variant.macros)
     return cached(repr((version(), job)).encode(), lambda: _compile(*job))

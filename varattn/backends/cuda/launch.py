@@ -40,7 +40,7 @@ def forward(call: Call, outputs: Outputs) -> None:
     out = _room_for(outputs.out)
     rows = {"q": _readable(call.q), "k": _readable(call.k), "v": _readable(call.v), "out": out}
     params = params_of(call, outputs.stats, rows, {"lse": outputs.lse})
-    _launch(gpu_of(call.q), _variant("attend", call, rows), params)
+    _launch(gpu_of(call.q), _variant("varattn_fwd", call, rows), params)
     _deliver(out, outputs.out)
 
 
@@ -49,16 +49,16 @@ def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
     read = {"q": call.q, "k": call.k, "v": call.v, "out": upstream.out, "dout": upstream.dout}
     rows = {name: _readable(x) for name, x in read.items()}
     rows |= {"dq": _room_for(grads.dq), "dk": _room_for(grads.dk), "dv": _room_for(grads.dv)}
-    by_keys = _variant("key_gradients", call, rows)
-    parts = shared.parts(call, by_keys.tile.lines, _BLOCKS_WANTED * gpu.multiprocessors)
-    rows |= {f"{name}_sum": shared.room_for_parts(rows[name], parts) for name in ("dk", "dv")}
+    by_keys = _variant("varattn_bwd_dkv", call, rows)
+    splits = shared.splits(call, by_keys.tile.rows, _BLOCKS_WANTED * gpu.multiprocessors)
+    rows |= {f"{name}_sum": shared.split_workspace(rows[name], splits) for name in ("dk", "dv")}
 
     params = params_of(call, upstream.stats, rows, {"dlse": upstream.dlse, "delta": grads.delta})
-    _launch(gpu, by_keys._replace(kernel="query_gradients"), params)  # which writes delta
-    _launch(gpu, by_keys, params, parts)
+    _launch(gpu, by_keys._replace(kernel="varattn_bwd_dq"), params)  # which writes delta
+    _launch(gpu, by_keys, params, splits)
     _deliver(rows["dq"], grads.dq)
     for total, grad in ((rows["dk_sum"], grads.dk), (rows["dv_sum"], grads.dv)):
-        _deliver(total if parts == 1 else total.unflatten(1, (parts, -1)).sum(1), grad)
+        _deliver(total if splits == 1 else total.unflatten(1, (splits, -1)).sum(1), grad)
 
 
 def _variant(kernel: str, call: Call, rows: dict[str, Tensor]) -> Variant:
@@ -67,16 +67,16 @@ def _variant(kernel: str, call: Call, rows: dict[str, Tensor]) -> Variant:
     return Variant(kernel, call.q.dtype == torch.bfloat16, *sizes, call.group, *features)
 
 
-def _launch(gpu: Gpu, variant: Variant, params: Params, parts: int = 1) -> None:
-    by_keys = variant.kernel == "key_gradients"
-    lines = params.keys.tokens if by_keys else params.queries.tokens * variant.group
-    if not lines:
+def _launch(gpu: Gpu, variant: Variant, params: Params, splits: int = 1) -> None:
+    by_keys = variant.kernel == "varattn_bwd_dkv"
+    rows = params.keys.tokens if by_keys else params.queries.tokens * variant.group
+    if not rows:
         return
     kernel, tile = _loaded(gpu, variant)
-    blocks = (lines // tile.lines + params.sequences + 2) * params.kv_heads
+    blocks = (rows // tile.rows + params.sequences + 2) * params.kv_heads
     shared.check_grid(blocks, shared.MOST_BLOCKS, f"sm_{gpu.arch}")
     stream = placement.current_stream(gpu.index)
-    gpu.launch(kernel, (blocks, parts), 32 * tile.warps, stream, params)
+    gpu.launch(kernel, (blocks, splits), 32 * tile.warps, stream, params)
 
 
 @functools.cache

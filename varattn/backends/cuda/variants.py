@@ -6,20 +6,20 @@ CMake runs this file for the variants that it builds, so it imports only the sta
 import itertools
 from typing import Any, NamedTuple
 
-KERNELS = ("attend", "query_gradients", "key_gradients")
+KERNELS = ("varattn_fwd", "varattn_bwd_dq", "varattn_bwd_dkv")
 MAX_HEAD_SIZE = 128
 
 
 class Tile(NamedTuple):
-    """A warp owns some lines of the score matrix: keys in `key_gradients`, and otherwise rows."""
+    """A warp owns some rows of the score matrix, which in `varattn_bwd_dkv` is transposed."""
 
     warps: int
-    warp_lines: int
-    step: int  # the cells of a line that one trip of the loop covers
+    warp_rows: int
+    step: int  # the columns that one iteration covers
 
     @property
-    def lines(self) -> int:
-        return self.warps * self.warp_lines
+    def rows(self) -> int:
+        return self.warps * self.warp_rows
 
 
 # By the larger head size. Turing's limits set them: 255 registers, which also hold the next step,
@@ -44,8 +44,8 @@ class Variant(NamedTuple):
     def tile(self) -> Tile:
         size = 64 if max(self.head_size, self.value_size) <= 64 else MAX_HEAD_SIZE
         tile = _TILES[size][KERNELS.index(self.kernel)]
-        crowded = self.kernel == "query_gradients" and (self.dropout or self.softcap)
-        return tile._replace(warp_lines=16) if crowded else tile
+        crowded = self.kernel == "varattn_bwd_dq" and (self.dropout or self.softcap)
+        return tile._replace(warp_rows=16) if crowded else tile
 
     @property
     def macros(self) -> list[str]:

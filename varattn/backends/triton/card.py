@@ -48,7 +48,7 @@ def _try_out(driver: Any, device: Any) -> str | None:
     if arch.startswith("sm_") and int(arch[3:]) < 80:
         return f"Triton uses no tensor cores on {arch}; it needs sm_80 (Ampere) or newer"
     try:
-        _do_nothing[(1,)](enable_fp_fusion=True)
+        varattn_probe[(1,)](enable_fp_fusion=True)
     except Exception as error:
         return _cannot_launch(error)
     return None
@@ -62,5 +62,5 @@ def _cannot_launch(error: Exception) -> str:
 
 
 @triton.jit
-def _do_nothing() -> None:
+def varattn_probe() -> None:
     pass

@@ -11,8 +11,12 @@ from varattn.backends import dropout, gpu
 from varattn.backends.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
 from varattn.backends.triton.card import Card, current_card, why_unusable
 from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
-from varattn.backends.triton.kernels.backward import add_parts, key_gradients, query_gradients
-from varattn.backends.triton.kernels.forward import attend
+from varattn.backends.triton.kernels.backward import (
+    varattn_bwd_dkv,
+    varattn_bwd_dq,
+    varattn_reduce_splits,
+)
+from varattn.backends.triton.kernels.forward import varattn_fwd
 from varattn.backends.triton.tiles import Tile, Tiles, length_class
 from varattn.backends.triton.variants import family_of, power_of_two
 
@@ -98,7 +102,7 @@ class Launcher:
 
     def forward(self, outputs: Outputs) -> Tile:
         out, lse, stats = outputs
-        return self._launch(attend, self.tiles.forward, (), _rows(out, self.group), lse, stats)
+        return self._launch(varattn_fwd, self.tiles.forward, (), _rows(out, self.group), lse, stats)
 
     def dq(self, upstream: Upstream, grads: Gradients) -> Tile:
         dout, dlse, out, stats = upstream
@@ -110,32 +114,32 @@ class Launcher:
             dlse,
             _rows(grads.dq, self.group),
         )
-        return self._launch(query_gradients, self.tiles.dq, (), *arguments)
+        return self._launch(varattn_bwd_dq, self.tiles.dq, (), *arguments)
 
     def dkv(self, upstream: Upstream, grads: Gradients) -> Tile:
         """It reads the delta that `dq` wrote."""
-        parts = gpu.parts(self.call, self.tiles.dkv.keys, self.card.multiprocessors)
-        dk, dv = gpu.room_for_parts(grads.dk, parts), gpu.room_for_parts(grads.dv, parts)
+        splits = gpu.splits(self.call, self.tiles.dkv.keys, self.card.multiprocessors)
+        dk, dv = gpu.split_workspace(grads.dk, splits), gpu.split_workspace(grads.dv, splits)
         # A heavy tile that starts late leaves the chip idle, so heavy tiles get a round first.
         heavy = min(max(self.queries // _HEAVY_SHARE, _LEAST_HEAVY), self.queries)
         rounds = 2 if min(self.call.longest_q or self.queries, self.queries) > heavy else 1
         inputs = _rows(upstream.dout, self.group), upstream.stats, grads.delta
-        shared = (key_gradients, self.tiles.dkv, (parts, rounds), *inputs)
+        shared = (varattn_bwd_dkv, self.tiles.dkv, (splits, rounds), *inputs)
         heavy_rows = heavy * self.group
         if self.tiles.dkv.launches == 1:
             tile = self._launch(*shared, _rows(dk), _rows(dv), heavy_rows)
         else:
             self._launch(*shared, _ABSENT, _rows(dv), heavy_rows)
             tile = self._launch(*shared, _rows(dk), _ABSENT, heavy_rows)
-        if parts > 1:
-            _add_parts(dk, grads.dk, parts)
-            _add_parts(dv, grads.dv, parts)
+        if splits > 1:
+            _reduce_splits(dk, grads.dk, splits)
+            _reduce_splits(dv, grads.dv, splits)
         return tile
 
     def _launch(
         self, kernel: Any, wanted: Tile, more_axes: tuple[int, ...], *arguments: Any
     ) -> Tile:
-        by_keys = kernel is key_gradients
+        by_keys = kernel is varattn_bwd_dkv
         extent = self.keys if by_keys else self.queries * self.group
         while True:
             tile, variant = self.family.fitted(kernel.fn, wanted)
@@ -193,9 +197,9 @@ def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-def _add_parts(parts: Tensor, total: Tensor, count: int) -> None:
+def _reduce_splits(splits: Tensor, total: Tensor, count: int) -> None:
     tokens, heads, size = total.shape
     width = heads * size
     block = min(power_of_two(width), 1024)
     grid = (tokens * triton.cdiv(width, block),)
-    add_parts[grid](parts, total, count, width, block, enable_fp_fusion=True)
+    varattn_reduce_splits[grid](splits, total, count, width, block, enable_fp_fusion=True)

@@ -52,7 +52,7 @@ def choose(kind: TileClass) -> Tiles:
 
 
 def without_wgmma(tiles: Tiles) -> Tiles:
-    """Tiles too short for Hopper's 64-line product, so that Triton uses mma.sync.
+    """Tiles too short for Hopper's 64-row product, so that Triton uses mma.sync.
 
     Operands that are not loaded asynchronously take turns at one address in shared memory. For
     those, ptxas 12.8 can leave a wgmma's descriptor unset, and the result is then wrong.

@@ -15,7 +15,7 @@ from varattn.api.attention import varlen_attention
 from varattn.api.packing import pad_input
 from varattn.cli.bench.problem import Problem
 
-_MOST_MASK_CELLS = 2**29
+_MOST_MASK_ELEMENTS = 2**29
 
 
 class Unavailable(Exception):
@@ -180,8 +180,8 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 def _documents(problem: Problem) -> Tensor:
     """Each token's sequence, for the peers that build a mask over every pair of tokens."""
-    if len(problem.q) ** 2 > _MOST_MASK_CELLS:
-        raise Unavailable(f"its mask would have {len(problem.q) ** 2:,} cells")
+    if len(problem.q) ** 2 > _MOST_MASK_ELEMENTS:
+        raise Unavailable(f"its mask would have {len(problem.q) ** 2:,} elements")
     return torch.repeat_interleave(problem.cu_seqlens.diff())
 
 

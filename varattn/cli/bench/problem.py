@@ -44,9 +44,9 @@ class Problem:
             )
             for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
         )
-        # Two products forward and five backward, over the cells that the mask leaves.
-        cells = shape.heads * sum(n * (n + 1) // 2 for n in lengths)
-        self.forward_flops, self.backward_flops = (n * 2 * shape.head_size * cells for n in (2, 5))
+        # Two products forward and five backward, over the scores that the mask leaves.
+        scores = shape.heads * sum(n * (n + 1) // 2 for n in lengths)
+        self.forward_flops, self.backward_flops = (n * 2 * shape.head_size * scores for n in (2, 5))
 
     def call(self) -> Call:
         arguments = (self.q, self.k, self.v, self.cu_seqlens, self.longest)

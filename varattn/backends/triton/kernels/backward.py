@@ -42,7 +42,7 @@ from varattn.backends.triton.kernels.sequence import (
 
 
 @triton.jit(do_not_specialize=LENGTHS)
-def query_gradients(
+def varattn_bwd_dq(
     q_rows: Rows,
     k_rows: Rows,
     v_rows: Rows,
@@ -78,7 +78,7 @@ def query_gradients(
     dout = load_rows(dout_rows, place, seeing, V.vo)
     out = load_rows(out_rows, place, seeing, V.vo)
     stat = stat_offset(q_slot.start, kv_head, queries, V) + row
-    top = tl.load(stats + stat, mask=live, other=0.0)
+    row_max = tl.load(stats + stat, mask=live, other=0.0)
     log_sum = tl.load(log_sums(stats, queries, V) + stat, mask=live, other=INFINITY)
     delta = tl.full((V.block_m,), 0.0, tl.float32)
     for i in tl.static_range(len(out)):
@@ -98,19 +98,19 @@ def query_gradients(
         wanted = key_place.token_step < span.end - first_key
         k = load_rows(k_rows, key_place, wanted, V.qk)
         distance = position_of(band, query)[:, None] - key[None, :]
-        x, bend = logits(scoring, mask, q, k, slope[:, None], distance, V)
-        p = probabilities(scoring, x, top[:, None], log_sum[:, None])
+        x, softcap_derivative = logits(scoring, mask, q, k, slope[:, None], distance, V)
+        p = probabilities(scoring, x, row_max[:, None], log_sum[:, None])
         dp = row_products(None, dout, load_rows(v_rows, key_place, wanted, V.vo), V)
         if scoring.seed is not None:
             keep = kept(scoring, token[:, None], head[:, None], key[None, :])
             dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-        dq = add_weighted(dq, p * (dp - delta[:, None]) * bend, k, V)
+        dq = add_weighted(dq, p * (dp - delta[:, None]) * softcap_derivative, k, V)
 
     store_rows(dq_rows, place, owned, seeing, dq, scoring.scale, V.qk)
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "heavy_rows"])
-def key_gradients(
+def varattn_bwd_dkv(
     q_rows: Rows,
     k_rows: Rows,
     v_rows: Rows,
@@ -131,7 +131,7 @@ def key_gradients(
 ) -> None:
     """dK and dV for one tile of keys, summed over the group. Its tiles are (keys, rows).
 
-    The grid's second axis splits the rows into parts. Part i writes head i * Hkv + kv_head.
+    The grid's second axis splits the rows into splits. Split i writes head i * Hkv + kv_head.
     A third axis of 2 makes two rounds: the tiles that see over `heavy_rows` rows, then the rest.
     If `dk_rows` or `dv_rows` has no data, the compiler drops the work that only it needed.
     """
@@ -170,13 +170,13 @@ def key_gradients(
         q = load_rows(q_rows, place, wanted, V.qk)
         slope = slopes_of(scoring, b, head, wanted, V)
         distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
-        x, bend = logits(scoring, mask, k, q, slope[None, :], distance, V)
+        x, softcap_derivative = logits(scoring, mask, k, q, slope[None, :], distance, V)
         if V.stats_together:
-            top, log_sum, delta = load_stats(stats, log_sums_at, deltas, row, wanted)
+            row_max, log_sum, delta = load_stats(stats, log_sums_at, deltas, row, wanted)
         else:
-            top = load_stat(stats, row, wanted, span.end, V)
+            row_max = load_stat(stats, row, wanted, span.end, V)
             log_sum = load_stat(log_sums_at, row, wanted, span.end, V)
-        p = probabilities(scoring, x, top[None, :], log_sum[None, :])
+        p = probabilities(scoring, x, row_max[None, :], log_sum[None, :])
 
         dout = load_rows(dout_rows, place, wanted, V.vo)
         dp = row_products(None, v, dout, V)
@@ -188,26 +188,26 @@ def key_gradients(
         dv = add_weighted(dv, kept_p, dout, V)
         if not V.stats_together:  # late, to spare registers
             delta = load_stat(deltas, row, wanted, span.end, V)
-        dk = add_weighted(dk, p * (dp - delta[None, :]) * bend, q, V)
+        dk = add_weighted(dk, p * (dp - delta[None, :]) * softcap_derivative, q, V)
 
     owned = key < k_slot.size
-    part = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
+    split = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
     if dk_rows.data is not None:
-        store_rows(dk_rows, part, owned, live, dk, scoring.scale, V.qk)
+        store_rows(dk_rows, split, owned, live, dk, scoring.scale, V.qk)
     if dv_rows.data is not None:
         kept_scale = 1.0 if scoring.seed is None else scoring.kept_scale
-        store_rows(dv_rows, part, owned, live, dv, kept_scale, V.vo)
+        store_rows(dv_rows, split, owned, live, dv, kept_scale, V.vo)
 
 
 @triton.jit(do_not_specialize=["count"])
-def add_parts(
-    parts: tl.tensor, total: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def varattn_reduce_splits(
+    splits: tl.tensor, total: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """total[token, :] = the sum of parts[token, i, :], in the order of i."""
+    """total[token, :] = the sum of splits[token, i, :], in the order of i."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     running = tl.full((BLOCK,), 0.0, tl.float32)
-    for part in tl.range(count):
-        running += tl.load(parts + (token * count + part) * WIDTH + column, column < WIDTH, 0.0)
+    for split in tl.range(count):
+        running += tl.load(splits + (token * count + split) * WIDTH + column, column < WIDTH, 0.0)
     tl.store(total + token * WIDTH + column, running.to(total.dtype.element_ty), column < WIDTH)

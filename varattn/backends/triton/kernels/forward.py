@@ -36,7 +36,7 @@ _LOWEST = tl.constexpr(-3.0e38)
 
 
 @triton.jit(do_not_specialize=LENGTHS)
-def attend(
+def varattn_fwd(
     q_rows: Rows,
     k_rows: Rows,
     v_rows: Rows,
@@ -68,13 +68,13 @@ def attend(
     to_log2 = scoring.scale * LOG2_E
 
     # A sink is the softmax's first term. A finite maximum keeps -inf minus it from being NaN.
-    top = tl.full((V.block_m,), _LOWEST, tl.float32)
-    total = tl.full((V.block_m,), 0.0, tl.float32)
+    row_max = tl.full((V.block_m,), _LOWEST, tl.float32)
+    row_sum = tl.full((V.block_m,), 0.0, tl.float32)
     out = zero_rows(tl.constexpr(V.block_m), V.vo)
     if scoring.sinks is not None:
         sink = tl.load(scoring.sinks + head)
-        top = tl.maximum(top, sink)
-        total = tl.exp2((sink - top) * to_log2)
+        row_max = tl.maximum(row_max, sink)
+        row_sum = tl.exp2((sink - row_max) * to_log2)
 
     # One loop for inner and edge tiles alike, so a short sequence fills the load pipeline once.
     span = key_span(band, first_row, V)
@@ -87,22 +87,22 @@ def attend(
         distance = position_of(band, query)[:, None] - key[None, :]
         x, _ = logits(scoring, mask, q, k, slope[:, None], distance, V)
 
-        new_top = tl.maximum(top, tl.max(x, 1))
-        shrink = tl.exp2((top - new_top) * to_log2)
-        p = tl.exp2((x - new_top[:, None]) * to_log2)
-        top, total = new_top, total * shrink + tl.sum(p, 1)
+        new_max = tl.maximum(row_max, tl.max(x, 1))
+        rescale = tl.exp2((row_max - new_max) * to_log2)
+        p = tl.exp2((x - new_max[:, None]) * to_log2)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
         if scoring.seed is not None:
             p = tl.where(kept(scoring, token[:, None], head[:, None], key[None, :]), p, 0.0)
         v = load_rows(v_rows, key_place, wanted, V.vo)
-        out = add_weighted(scaled(out, shrink[:, None]), p, v, V)
+        out = add_weighted(scaled(out, rescale[:, None]), p, v, V)
 
-    empty = (total == 0) | ~live
-    factor = (1.0 if scoring.seed is None else scoring.kept_scale) / total
-    log_sum = tl.log2(total)
+    empty = (row_sum == 0) | ~live
+    factor = (1.0 if scoring.seed is None else scoring.kept_scale) / row_sum
+    log_sum = tl.log2(row_sum)
     owned = row < q_slot.size * V.group
     store_rows(out_rows, place, owned, ~empty, out, factor[:, None], V.vo)
-    row_lse = tl.where(empty, -INFINITY, top * scoring.scale + log_sum * LN_2)
+    row_lse = tl.where(empty, -INFINITY, row_max * scoring.scale + log_sum * LN_2)
     tl.store(lse + head.to(tl.int64) * queries + token, row_lse, mask=owned)
     stats += stat_offset(q_slot.start, kv_head, queries, V)
-    tl.store(stats + row, tl.where(empty, 0.0, top), mask=owned)
+    tl.store(stats + row, tl.where(empty, 0.0, row_max), mask=owned)
     tl.store(log_sums(stats, queries, V) + row, tl.where(empty, INFINITY, log_sum), mask=owned)

@@ -11,7 +11,7 @@ from varattn.backends.triton.kernels.arguments import Chunks, Rows
 class Place(NamedTuple):
     """A tile's row i is at (token + token_step[i], head + head_step[i]).
 
-    The scalars take the 64-bit arithmetic. The steps are small, and mostly the same on every trip.
+    The scalars take the 64-bit arithmetic. The steps are small, and mostly the same in every iteration.
     """
 
     token: Any
@@ -106,7 +106,7 @@ def load_stats(
     """`load_stat` of three arrays, as one load.
 
     Triton shares a load among the threads only if it has an element for each. A smaller one is
-    fetched in the layout of its use, at a dozen instructions a trip where this takes one.
+    fetched in the layout of its use, at a dozen instructions an iteration where this takes one.
     """
     which = tl.arange(0, 4)[:, None]
     first = tl.where(which == 0, a, tl.where(which == 1, b, c))

@@ -16,20 +16,20 @@ _DROPOUT_STEP = tl.constexpr(0x9E3779B9)
 
 
 @triton.jit
-def row_products(total: tl.tensor, a: "Chunks", b: "Chunks", V: tl.constexpr) -> tl.tensor:
-    """total + a @ b.T in float32. `total` may be None."""
+def row_products(acc: tl.tensor, a: "Chunks", b: "Chunks", V: tl.constexpr) -> tl.tensor:
+    """acc + a @ b.T in float32. `acc` may be None."""
     for i in tl.static_range(len(a)):
-        total = _dot(a[i], b[i].T, total, V)
-    return total
+        acc = _dot(a[i], b[i].T, acc, V)
+    return acc
 
 
 @triton.jit
-def add_weighted(total: "Chunks", weights: tl.tensor, rows: "Chunks", V: tl.constexpr) -> "Chunks":
-    """total + weights @ rows, with the weights rounded to the rows' dtype."""
+def add_weighted(acc: "Chunks", weights: tl.tensor, rows: "Chunks", V: tl.constexpr) -> "Chunks":
+    """acc + weights @ rows, with the weights rounded to the rows' dtype."""
     rounded = weights.to(rows[0].dtype)
     result = ()  # type: Chunks
     for i in tl.static_range(len(rows)):
-        result += (_dot(rounded, rows[i], total[i], V),)
+        result += (_dot(rounded, rows[i], acc[i], V),)
     return result
 
 
@@ -42,8 +42,8 @@ def scaled(chunks: "Chunks", factor: tl.tensor) -> "Chunks":
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision="tf32" if V.tf32 else "ieee")
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, b, acc, input_precision="tf32" if V.tf32 else "ieee")
 
 
 @triton.jit
@@ -71,27 +71,29 @@ def logits(
 ) -> tuple[tl.tensor, tl.tensor]:
     """a @ b.T with softcap, ALiBi and an additive mask, and the derivative of that by a @ b.T."""
     if scoring.softcap is None:
-        x, bend = row_products(mask, a, b, V), 1.0
+        x, softcap_derivative = row_products(mask, a, b, V), 1.0
     else:
         t = _tanh(row_products(None, a, b, V) * (scoring.scale / scoring.softcap))
-        x, bend = tl.fma(t, scoring.softcap / scoring.scale, mask), 1.0 - t * t
+        x, softcap_derivative = tl.fma(t, scoring.softcap / scoring.scale, mask), 1.0 - t * t
     if scoring.slopes is not None:
         x = tl.fma(-slope, tl.abs(distance.to(tl.float32)), x)
-    return x, bend
+    return x, softcap_derivative
 
 
 @triton.jit
-def probabilities(scoring: Scoring, x: tl.tensor, top: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+def probabilities(
+    scoring: Scoring, x: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor
+) -> tl.tensor:
     """P again, from the saved statistics.
 
     Another tile shape may round q.k differently, and one ulp of a huge logit would overflow exp2.
     """
-    return tl.exp2(tl.minimum(x - top, 0.0) * (scoring.scale * LOG2_E) - log_sum)
+    return tl.exp2(tl.minimum(x - row_max, 0.0) * (scoring.scale * LOG2_E) - log_sum)
 
 
 @triton.jit
 def kept(scoring: Scoring, token: tl.tensor, head: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Which cells dropout keeps: the generator of varattn/backends/dropout.py."""
+    """Which score elements dropout keeps: the generator of varattn/backends/dropout.py."""
     seed = tl.load(scoring.seed)
     row_word = _mix(seed.to(tl.uint32) + token.to(tl.uint32))
     row_word = _mix(row_word + head.to(tl.uint32) * _DROPOUT_STEP)

@@ -11,21 +11,21 @@ from varattn.hf.plan import dense_mask
 
 # `save_on_cpu(pin_memory=True)` copies a checkpointed layer's mask into a plain tensor. The layer's
 # second run must take the first one's path, so each copy is kept here with its Mask while it lives.
-_stowed: Any = WeakTensorKeyDictionary()
+_host_copies: Any = WeakTensorKeyDictionary()
 
 
-class Carrier(Tensor):
+class MaskTensor(Tensor):
     """Takes a Mask through a model, which expects a 4-D tensor. It has no elements."""
 
     mask: Mask
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, mask: Mask, device: torch.device) -> "Carrier":
+    def __new__(cls: Any, mask: Mask, device: torch.device) -> "MaskTensor":
         shape = (mask.batch, 1, mask.queries, mask.keys)
-        carrier = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
-        carrier.mask = mask
-        return carrier
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        tensor.mask = mask
+        return tensor
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"varattn mask of shape {tuple(self.shape)}"
@@ -41,8 +41,8 @@ class Carrier(Tensor):
             return func.decompose(*args, **kwargs)
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
             return cls(args[0].mask, kwargs.get("device") or args[0].device)
-        if func is aten.copy_.default and _is_room_for(*args[:2]):
-            return _stow(args[0], args[1].mask)
+        if func is aten.copy_.default and _is_buffer_for(*args[:2]):
+            return _copy_to_host(args[0], args[1].mask)
         raise NotImplementedError(
             f"this model computes on its attention mask ({func}), which varattn never builds; "
             'use attn_implementation="eager", or "sdpa" if the model has it'
@@ -53,19 +53,19 @@ def mask_in(given: Any) -> Mask | None:
     """The description that a layer's mask stands for; None if it is the caller's own."""
     if isinstance(given, Mask):
         return given
-    if isinstance(given, Carrier):
+    if isinstance(given, MaskTensor):
         return given.mask
-    if torch.compiler.is_compiling() or not _stowed or not isinstance(given, Tensor):
+    if torch.compiler.is_compiling() or not _host_copies or not isinstance(given, Tensor):
         return None
-    copies = (pair for pair in list(_stowed.items()) if _is_room_for(given, pair[0]))
+    copies = (pair for pair in list(_host_copies.items()) if _is_buffer_for(given, pair[0]))
     return next((mask for copy, mask in copies if copy.equal(given.to(copy.device))), None)
 
 
-def _is_room_for(room: Tensor, mask: Tensor) -> bool:
-    return type(room) is Tensor and room.dtype == torch.bool and room.shape == mask.shape
+def _is_buffer_for(buffer: Tensor, mask: Tensor) -> bool:
+    return type(buffer) is Tensor and buffer.dtype == torch.bool and buffer.shape == mask.shape
 
 
-def _stow(room: Tensor, mask: Mask) -> Tensor:
-    _stowed[room] = mask
+def _copy_to_host(buffer: Tensor, mask: Mask) -> Tensor:
+    _host_copies[buffer] = mask
     seen = dense_mask(mask, mask.documents).seen
-    return room.fill_(True) if seen is None else room.copy_(seen)
+    return buffer.fill_(True) if seen is None else buffer.copy_(seen)
