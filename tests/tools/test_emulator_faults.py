@@ -46,6 +46,17 @@ def test_what_was_never_written_is_poison(body, want):
     assert run_ptx(body)[0] == want
 
 
+def test_a_floating_point_mad_adds():
+    bits, _ = run_ptx("mad.rn.f32 %r1, 0f40000000, 0f40400000, 0f3F800000;")
+    assert torch.tensor(bits, dtype=torch.int32).view(torch.float32).tolist() == [2 * 3 + 1] * 32
+
+
+@pytest.mark.parametrize("body", ["ld.v2.b32 {%r1, %r2}, [%rd0];", "st.v2.b32 [%rd0], {%r0, %r0};"])
+def test_a_generic_address_stops_it(body):
+    with pytest.raises(EmulationError, match="unknown instruction"):
+        run_ptx(body)
+
+
 @pytest.mark.parametrize(("stride", "conflicts"), [(0, 0), (4, 0), (8, 1), (128, 31), (124, 0)])
 def test_bank_conflicts(stride, conflicts):
     _, counts = run_ptx(f"mul.lo.u32 %r2, %r0, {stride}; ld.shared.b32 %r1, [%r2];")

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import triton
 
+from tools.gpusim.driver import Launch
+
 
 class Loop(NamedTuple):
     """Counts for one warp and one iteration."""
 
     instructions: int
-    edge: int  # of those, the ones that a forward branch can skip: an edge tile's masking
-    matrix: int
+    edge: int  # how many of them mask an edge tile, and are skipped by a branch on other tiles
+    matrix: int  # tensor-core instructions
     spills: int  # loads and stores of local memory
     barriers: int
     pipelined_loads: int  # asynchronous 128-bit copies to shared memory, or TMA
@@ -24,14 +26,14 @@ class Loop(NamedTuple):
 class Report(NamedTuple):
     registers: int
     shared_memory: int
-    spilled_bytes: int  # a thread; they matter only if a loop touches them
-    loops: list
+    spilled_bytes: int  # per thread; they matter only if a loop touches them
+    loops: list[Loop]
 
 
 class _Instruction(NamedTuple):
     place: int
     name: str
-    target: int | None  # of a branch
+    target: int | None  # where it jumps to, if it is a branch
 
 
 _NVIDIA = {
@@ -52,22 +54,29 @@ _AMD = {
 }
 
 
-def inspect_launch(launch):
-    if launch.metadata.target.backend == "cuda":
-        return inspect_cubin(launch.binary)._replace(shared_memory=launch.metadata.shared)
+def inspect_launch(launch: Launch) -> Report:
+    metadata = launch.metadata
+    if metadata.target.backend == "cuda":
+        return inspect_cubin(launch.binary)._replace(shared_memory=metadata.shared)
     text, fields = launch.assembly, ("vgpr_count", "private_segment_fixed_size")
-    registers, spilled = (int(re.search(rf"\.{x}:\s+(\d+)", text)[1]) for x in fields)
-    return Report(registers, launch.metadata.shared, spilled, _main_loops(_amdgcn(text), _AMD))
+    registers, spilled = (_number(rf"\.{x}:\s+(\d+)", text) for x in fields)
+    return Report(registers, metadata.shared, spilled, _main_loops(_amdgcn(text), _AMD))
 
 
-def inspect_cubin(binary):
+def inspect_cubin(binary: bytes) -> Report:
     usage = _cuobjdump(binary, "-res-usage")
-    figures = (int(re.search(rf"{x}:(\d+)", usage)[1]) for x in ("REG", "SHARED", "STACK"))
-    return Report(*figures, _main_loops(_sass(_cuobjdump(binary, "-sass")), _NVIDIA))
+    registers, shared, spilled = (_number(rf"{x}:(\d+)", usage) for x in ("REG", "SHARED", "STACK"))
+    return Report(
+        registers, shared, spilled, _main_loops(_sass(_cuobjdump(binary, "-sass")), _NVIDIA)
+    )
 
 
-def loop_cells(loop):
-    """Spills, instructions off the mask's edge, matrix instructions, and the ratio of those two."""
+def loop_cells(loop: Loop | None) -> list[str]:
+    """Format a loop as four columns of a table.
+
+    They are its spills, its instructions without those that mask an edge tile, its tensor-core
+    instructions, and the ratio of the second column to the third.
+    """
     if loop is None:
         return ["-"] * 4
     inner = loop.instructions - loop.edge
@@ -75,7 +84,13 @@ def loop_cells(loop):
     return [str(loop.spills), str(inner), str(loop.matrix), ratio]
 
 
-def _cuobjdump(binary, flag):
+def _number(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    assert found is not None, pattern
+    return int(found[1])
+
+
+def _cuobjdump(binary: bytes, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
@@ -83,18 +98,18 @@ def _cuobjdump(binary, flag):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def _sass(text):
+def _sass(text: str) -> list[_Instruction]:
     code = []
     for place, guard, name, operands in re.findall(
         r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", text
     ):
         target = re.search(r"0x([0-9a-f]+)", operands) if name.startswith("BRA") else None
-        if guard.strip() != "@!PT":  # which never runs
-            code.append(_Instruction(int(place, 16), name, target and int(target[1], 16)))
+        if guard.strip() != "@!PT":  # an instruction with this guard never runs
+            code.append(_Instruction(int(place, 16), name, int(target[1], 16) if target else None))
     return code
 
 
-def _amdgcn(text):
+def _amdgcn(text: str) -> list[_Instruction]:
     lines = [line.partition(";")[0].split() for line in text.splitlines()]
     labels = {words[0][:-1]: i for i, words in enumerate(lines) if words and words[0][-1] == ":"}
     return [
@@ -104,15 +119,17 @@ def _amdgcn(text):
     ]
 
 
-def _main_loops(code, kinds):
-    """The loops that take an exponential. Overlapping backward branches make one loop."""
+def _main_loops(code: list[_Instruction], kinds: dict[str, str]) -> list[Loop]:
+    """Find the loops that compute an exponential. Overlapping backward branches form one loop."""
     last = next(
         (x.place for x in reversed(code) if re.match(r"STG|(global|buffer)_store", x.name)), 0
     )
-    spans = []
-    # Past the last store lie only the stubs that retry a wait and jump back.
-    backward = [x for x in code if x.target is not None and x.target < x.place < last]
-    for start, stop in sorted((x.target, x.place) for x in backward):
+    spans: list[list[int]] = []
+    # A backward branch after the last store only retries a wait, so it is not a main loop.
+    backward = [
+        (x.target, x.place) for x in code if x.target is not None and x.target < x.place < last
+    ]
+    for start, stop in sorted(backward):
         if spans and start <= spans[-1][1]:
             spans[-1][1] = max(stop, spans[-1][1])
         else:
@@ -127,7 +144,9 @@ def _main_loops(code, kinds):
         if not counts.pop("exponential", 0):
             continue
         edge = set()
-        for jump in (x for x in body if x.target is not None and x.place < x.target <= stop):
+        for jump in body:
+            if jump.target is None or not jump.place < jump.target <= stop:
+                continue
             skipped = [x for x in body if jump.place < x.place < jump.target]
             if not any(re.match(p, x.name) for x in skipped for p in kinds.values()):
                 edge.update(skipped)

@@ -3,33 +3,49 @@
 import functools
 import itertools
 import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from tools.gpusim.memory import Bounds
+from tools.gpusim.ptx.arrays import Array, Bytes, Integers, Mask
 from tools.gpusim.ptx.errors import POISON, EmulationError
+from tools.gpusim.ptx.parse import Instruction, Program
+from tools.gpusim.ptx.shared import SharedMemory
 
 WARP = 32
-# How each PTX type is viewed. NumPy has no bfloat16, so 16-bit floats stay as bits.
-DTYPES = {
+# The NumPy dtype of each PTX type. NumPy has no bfloat16, so 16-bit floats stay as bits.
+DTYPES: dict[str, np.dtype[np.generic]] = {
     **{f"{kind}{8 * n}": np.dtype(f"u{n}") for kind in "bu" for n in (1, 2, 4, 8)},
     **{f"s{8 * n}": np.dtype(f"i{n}") for n in (1, 2, 4, 8)},
     **dict.fromkeys(["f16", "bf16"], np.dtype("u2")),
     **dict.fromkeys(["f16x2", "bf16x2", "tf32"], np.dtype("u4")),
     **{"f32": np.dtype("f4"), "f32x2": np.dtype("u8"), "pred": np.dtype("?")},
 }
-_FLOAT16 = np.arange(2**16, dtype="u2").view("f2").astype("f4")  # NumPy converts slowly
+# Looking a float16 up in this table is faster than NumPy's conversion.
+_FLOAT16 = np.arange(2**16, dtype="u2").view("f2").astype("f4")
 
-_HANDLERS = {}
+Handler: TypeAlias = Callable[..., None]
+Together: TypeAlias = int | Literal["block"]
+_H = TypeVar("_H", bound=Handler)
+
+_HANDLERS: dict[str, tuple[Handler, str, Together | None]] = {}
 
 
-def handles(names, modifiers="", together=None):
-    """Register `handler(batch, instruction, *operands)`. `modifiers` is a pattern for each one.
+def handles(
+    names: str, modifiers: str = "", together: Together | None = None
+) -> Callable[[_H], _H]:
+    """Register `handler(batch, instruction, *operands)` for the space-separated opcodes in `names`.
 
-    `together` is how many threads perform the instruction as one, or "block".
+    `modifiers` is a regular expression that each of an instruction's modifiers must match.
+    `together` is the number of threads that must perform the instruction together, or "block".
     """
 
-    def register(handler):
+    def register(handler: _H) -> _H:
         for name in names.split():
             _HANDLERS[name] = handler, modifiers, together
         return handler
@@ -37,12 +53,14 @@ def handles(names, modifiers="", together=None):
     return register
 
 
-def handler_of(instruction):
+def handler_of(instruction: Instruction) -> tuple[Handler, Together | None]:
     return _look_up(instruction.name, instruction.modifiers, instruction.types)
 
 
 @functools.cache
-def _look_up(name, modifiers, types):
+def _look_up(
+    name: str, modifiers: tuple[str, ...], types: tuple[str, ...]
+) -> tuple[Handler, Together | None]:
     handler, allowed, together = _HANDLERS.get(name, (None, "", None))
     known = all(re.fullmatch(allowed, x) for x in modifiers) and all(x in DTYPES for x in types)
     if handler is None or not known:
@@ -50,24 +68,49 @@ def _look_up(name, modifiers, types):
     return handler, together
 
 
-def to_float(bits, kind):
-    """16-bit floats, given as bits, in float32."""
+def to_float(bits: NDArray[np.uint16], kind: str) -> NDArray[np.float32]:
+    """Convert 16-bit floats, given as their bits, to float32."""
     if kind == "f16":
         return _FLOAT16.take(bits)
     return (bits.astype("u4") << 16).view("f4")
 
 
-def from_float(values, kind):
-    """The bits of the nearest 16-bit floats, ties to even."""
+def from_float(values: NDArray[np.float32], kind: str) -> NDArray[np.uint16]:
+    """Round to the nearest 16-bit floats, with ties to even, and return their bits."""
     if kind == "f16":
         return values.astype("f2").view("u2")
     return torch.from_numpy(values.copy()).bfloat16().view(torch.uint16).numpy()
 
 
-class Batch:
-    """A register is an array with one element a thread. Arrays are replaced, never changed."""
+class Copies(NamedTuple):
+    """The unfinished copies of one `cp.async` instruction, with one row per thread."""
 
-    def __init__(self, program, blocks, grid, threads, shared, parameters, bounds, counts):
+    threads: Integers
+    groups: Integers
+    places: Integers
+    data: Bytes
+
+
+class Batch:
+    """The state of the thread blocks that the emulator runs together.
+
+    A register is an array with one element per thread. A write replaces the array and never
+    changes it in place, so registers can share arrays.
+    """
+
+    instruction: Instruction  # the one being run, which the schedule sets
+
+    def __init__(
+        self,
+        program: Program,
+        blocks: Integers,
+        grid: tuple[int, ...],
+        threads: int,
+        shared: SharedMemory,
+        parameters: Sequence[bytes],
+        bounds: Bounds,
+        counts: Counter[str],
+    ) -> None:
         self.block_threads, self.threads = threads, threads * len(blocks)
         self.parameters = np.frombuffer(b"".join(parameters), "u1")
         self.bounds, self.counts = bounds, counts
@@ -75,11 +118,15 @@ class Batch:
         self.block, thread = np.divmod(np.arange(self.threads), threads)
         self.warp, self.lane = (thread // WARP + 1).astype("u1"), thread % WARP
         self.shared = shared
-        self.copies, self.committed = [], np.zeros(self.threads, int)  # of cp.async
+        self.copies: list[Copies] = []
+        self.committed = np.zeros(self.threads, int)  # each thread's number of cp.async groups
         self.ended = np.zeros(self.threads, bool)
-        self.instruction = None
 
-        special = {"%tid.x": thread, "%ntid.x": threads, "global_smem": program.shared_bytes}
+        special: dict[str, Integers | int] = {
+            "%tid.x": thread,
+            "%ntid.x": threads,
+            "global_smem": program.shared_bytes,
+        }
         index = np.unravel_index(blocks[self.block], grid, order="F")
         for axis, at, size in zip("xyz", index, grid, strict=True):
             special |= {f"%ctaid.{axis}": at, f"%nctaid.{axis}": size}
@@ -87,44 +134,46 @@ class Batch:
         special |= program.shared_variables | dict(zip(program.parameters, starts, strict=False))
         self.registers = {name: np.full(self.threads, x, "u4") for name, x in special.items()}
 
-    def enter(self, here):
-        """These threads, a mask, are at the current instruction."""
-        self.here, self._whole = here, {}
+    def enter(self, here: Mask) -> None:
+        """Record that the threads in this mask are at the current instruction."""
+        self.here = here
+        self._whole: dict[int, bool] = {}
         self._unguarded = self._selection(here)
 
-    def whole(self, size):
-        """Whether, of every `size` threads in a row, all or none are here."""
+    def whole(self, size: int) -> bool:
+        """Return whether each group of `size` consecutive threads is all here or all elsewhere."""
         if size not in self._whole:
             self._whole[size] = _unanimous(self.here, size)
         return self._whole[size]
 
-    def select(self, guard):
-        """Apply an instruction's guard. False if no thread is left.
+    def select(self, guard: str | None) -> bool:
+        """Apply an instruction's guard predicate, and return whether any thread passes it.
 
-        `active` is then a mask of the threads that act, or None for all. `chosen` indexes them.
+        `active` is then a mask of the threads that run the instruction, or None if all do.
+        `chosen` is an index that selects those threads from a register.
         """
         if guard is None:
             self.active, self.chosen, self._others_matter = self._unguarded
             return True
         acting = self.here & self.get(guard, "pred")
         self.active, self.chosen, self._others_matter = self._selection(acting)
-        return acting.any()
+        return bool(acting.any())
 
-    def _selection(self, threads):
+    def _selection(self, threads: Mask) -> tuple[Mask | None, Integers | slice, bool]:
         if threads.all():
             return None, slice(None), False
         return threads, np.flatnonzero(threads), not (threads | self.ended).all()
 
-    def require_whole(self, size):
+    def require_whole(self, size: int) -> None:
         if self.instruction.guard and self.active is not None and not _unanimous(self.active, size):
             raise EmulationError("threads diverge")
 
-    def require_all_lanes(self, members):
+    def require_all_lanes(self, members: str) -> None:
         self.require_whole(WARP)
         if (self.get(members, "s32")[self.chosen] != -1).any():
             raise EmulationError("unknown instruction: it names part of a warp")
 
-    def get(self, operand, kind):
+    def get(self, operand: str, kind: str) -> Array:
         dtype = DTYPES[kind]
         value = self.registers.get(operand)
         if value is None:
@@ -137,30 +186,31 @@ class Batch:
             value = value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}")
         return value.view(dtype)
 
-    def get_all(self, operands, kind):
-        """(threads, len(operands))"""
+    def get_all(self, operands: Sequence[str], kind: str) -> Array:
+        """Return the operands' values, with one row per thread and one column per operand."""
         return np.stack([self.get(x, kind) for x in operands], axis=1)
 
-    def get_chosen(self, operands, kind):
-        """The same, for the active threads alone."""
+    def get_chosen(self, operands: Sequence[str], kind: str) -> Array:
+        """Return the rows of `get_all` that belong to the active threads."""
         return np.stack([self.get(x, kind)[self.chosen] for x in operands], axis=1)
 
-    def set(self, name, value):
+    def set(self, name: str, value: Array) -> None:
         if name == "_":
             return
         size = self._declared(name).itemsize
-        if value.itemsize != size:  # a load or cvt may too; the sign extends
+        # A load or cvt may write to a wider register. A signed value is then sign-extended.
+        if value.itemsize != size:
             value = value.astype(f"{value.dtype.kind}{size}")
-        if self._others_matter:
+        if self._others_matter and self.active is not None:
             old = self.registers[name] if name in self.registers else self._unwritten(name)
             value = np.where(self.active, value, old.view(value.dtype))
         self.registers[name] = value
 
-    def set_all(self, names, values):
+    def set_all(self, names: Sequence[str], values: Array) -> None:
         for name, column in zip(names, np.ascontiguousarray(values.T), strict=True):
             self.set(name, column)
 
-    def set_chosen(self, names, values):
+    def set_chosen(self, names: Sequence[str], values: Array) -> None:
         if self.active is None:
             return self.set_all(names, values)
         for name, column in zip(names, values.T, strict=True):
@@ -168,27 +218,27 @@ class Batch:
             spread[self.chosen] = column
             self.set(name, spread)
 
-    def _declared(self, name):
+    def _declared(self, name: str) -> np.dtype[np.generic]:
         types = self.register_types
         kind = types.get(name) or types.get(name.rstrip("0123456789"))
         if kind is None:
             raise EmulationError(f"unknown register {name}")
         return DTYPES[kind]
 
-    def _unwritten(self, name):
+    def _unwritten(self, name: str) -> Array:
         dtype = self._declared(name)
         if dtype.kind == "b":
             return np.ones(self.threads, bool)
         return np.full(self.threads * dtype.itemsize, POISON, "u1").view(dtype)
 
 
-def _unanimous(threads, size):
+def _unanimous(threads: Mask, size: int) -> bool:
     rows = threads.reshape(-1, size)
     return bool((rows == rows[:, :1]).all())
 
 
 @functools.lru_cache(maxsize=4096)
-def _literal(text, kind, threads):
+def _literal(text: str, kind: str, threads: int) -> Array:
     dtype = DTYPES[kind]
     bits = int(text[2:], 16) if text[:2] == "0f" else int(text.rstrip("U"), 0)
     if kind == "pred":

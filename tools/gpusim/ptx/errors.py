@@ -1,6 +1,7 @@
-"""How the emulator stops, and what it leaves where nothing was written."""
+"""The emulator's exception, and the byte that fills uninitialised registers and memory."""
 
-POISON = 0xFF  # in every byte: NaN in each float type, and far out of bounds as an address
+# A value made of these bytes is NaN in every float type, and far out of bounds as an address.
+POISON = 0xFF
 
 
 class EmulationError(Exception):

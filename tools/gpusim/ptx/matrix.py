@@ -1,36 +1,43 @@
-"""The tensor-core instructions: `mma` for a warp, and Hopper's `wgmma` for four.
+"""The tensor-core instructions: `mma` for a warp, and Hopper's `wgmma` for a warpgroup.
 
-In the fragment layouts, lane l is in group g = l // 4, at place t = l % 4. A register holds two
-16-bit elements, or one float32.
+In the fragment layouts, g = lane // 4 and t = lane % 4 are the PTX manual's groupID and
+threadID_in_group. A register holds two 16-bit elements, or one float32.
 """
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tools.gpusim.ptx.batch import WARP, handles, to_float
+from tools.gpusim.ptx.arrays import Integers
+from tools.gpusim.ptx.batch import WARP, Batch, handles, to_float
 from tools.gpusim.ptx.errors import EmulationError
+from tools.gpusim.ptx.parse import Instruction, Vector
 from tools.gpusim.ptx.shared import SEVERAL_WARPS
 
 _GROUP = 4 * WARP
 _G, _T = np.arange(WARP)[:, None] // 4, np.arange(WARP)[:, None] % 4
 
+_Matrices: TypeAlias = NDArray[np.float64]
+
 
 class _Layout(NamedTuple):
-    cells: np.ndarray  # of the matrix, row by row: one for each element of a warp, lane by lane
-    elements: np.ndarray  # the inverse
+    """How a matrix is spread over a warp, whose elements are numbered lane by lane."""
+
+    positions: Integers  # for each of the warp's elements, its row-major index in the matrix
+    elements: Integers  # the inverse permutation
     columns: int
 
 
-def _layout(rows, columns, width):
-    cells = (rows * width + columns).flatten()
-    return _Layout(cells, cells.argsort(), width)
+def _layout(rows: Integers, columns: Integers, width: int) -> _Layout:
+    positions = (rows * width + columns).flatten()
+    return _Layout(positions, positions.argsort(), width)
 
 
 @functools.cache
-def _tall(columns):
+def _tall(columns: int) -> _Layout:
     """Where each lane's elements lie in a 16-row matrix: A, C and D all have this layout.
 
     Element e is in row g + 8 (e // 2 % 2) and column 8 (e // 4) + 2t + e % 2.
@@ -40,47 +47,56 @@ def _tall(columns):
 
 
 @functools.cache
-def _narrow(depth):
-    """The same for mma's B, (depth, 8): element e is in row 8 (e // 2) + 2t + e % 2, column g."""
+def _narrow(depth: int) -> _Layout:
+    """Where each lane's elements lie in `mma`'s B matrix, which has `depth` rows and 8 columns.
+
+    Element e is in row 8 (e // 2) + 2t + e % 2 and column g.
+    """
     e = np.arange(depth // 4)
     return _layout(8 * (e // 2) + 2 * _T + e % 2, _G, 8)
 
 
-def _matrices(batch, registers, kind, layout):
-    """One for each active warp, in float64."""
-    halves = batch.get_chosen(registers, "b32").view("u2").reshape(-1, len(layout.cells))
+def _matrices(batch: Batch, registers: Vector, kind: str, layout: _Layout) -> _Matrices:
+    """Assemble each active warp's fragments into a matrix."""
+    halves = batch.get_chosen(registers, "b32").view("u2").reshape(-1, len(layout.positions))
     values = to_float(halves.take(layout.elements, axis=1), kind).astype("f8")
     return values.reshape(len(values), -1, layout.columns)
 
 
-def _shape_and_kind(batch, instruction, together):
+def _shape_and_kind(batch: Batch, instruction: Instruction, together: int) -> tuple[int, int, str]:
     batch.require_whole(together)
     result, kind, other = instruction.types[:3]
     if result != "f32" or kind not in ("f16", "bf16") or other != kind:
         raise EmulationError("unknown instruction")
-    _, n, k = map(int, re.search(r"m(\d+)n(\d+)k(\d+)", instruction.text).groups())
+    shape = re.search(r"m(\d+)n(\d+)k(\d+)", instruction.text)
+    assert shape is not None
+    _, n, k = map(int, shape.groups())
     batch.counts["flops"] += len(batch.lane[batch.chosen]) // WARP * 2 * 16 * n * k
     return n, k, kind
 
 
-def _finish(batch, results, products, addends):
-    """Spread (warps, 16, n) products over the lanes, and round once."""
-    values = products.reshape(len(products), -1).take(_tall(products.shape[2]).cells, axis=1)
+def _finish(
+    batch: Batch, results: Vector, products: _Matrices, addends: NDArray[np.float32]
+) -> None:
+    """Spread each warp's 16 x n product over its lanes, add the addends, and round once."""
+    values = products.reshape(len(products), -1).take(_tall(products.shape[2]).positions, axis=1)
     batch.set_chosen(results, (values.reshape(addends.shape) + addends).astype("f4"))
 
 
 @handles("mma", "sync|aligned|m16n8k(8|16)|row|col", together=WARP)
-def warp_multiply(batch, instruction, d, a, b, c):
+def warp_multiply(
+    batch: Batch, instruction: Instruction, d: Vector, a: Vector, b: Vector, c: Vector
+) -> None:
     _, k, kind = _shape_and_kind(batch, instruction, WARP)
-    a, b = _matrices(batch, a, kind, _tall(k)), _matrices(batch, b, kind, _narrow(k))
-    _finish(batch, d, a @ b, batch.get_chosen(c, "f32"))
+    left, right = _matrices(batch, a, kind, _tall(k)), _matrices(batch, b, kind, _narrow(k))
+    _finish(batch, d, left @ right, batch.get_chosen(c, "f32"))
 
 
 @handles(
     "wgmma", r"mma_async|sync|aligned|m64n\d+k16|fence|commit_group|wait_group", together=_GROUP
 )
-def group_multiply(batch, instruction, *operands):
-    """It completes at once, so the waits have nothing to do."""
+def group_multiply(batch: Batch, instruction: Instruction, *operands: Any) -> None:
+    """The product is computed at once, so `wgmma`'s fence, commit and wait have nothing to do."""
     if "mma_async" not in instruction.modifiers:
         return
     n, k, kind = _shape_and_kind(batch, instruction, _GROUP)
@@ -95,8 +111,10 @@ def group_multiply(batch, instruction, *operands):
     _finish(batch, d, products.reshape(-1, 16, n), addends)
 
 
-def _from_shared(batch, descriptors, rows, transposed, kind):
-    """The (rows, 16) operand that each group of four warps describes."""
+def _from_shared(
+    batch: Batch, descriptors: str, rows: int, transposed: bool, kind: str
+) -> _Matrices:
+    """Read from shared memory the (rows, 16) matrix that each warpgroup's descriptor names."""
     by_group = batch.get_chosen([descriptors], "u64").reshape(-1, _GROUP)
     if (by_group != by_group[:, :1]).any():
         raise EmulationError("a group's threads give different descriptors")
@@ -107,22 +125,24 @@ def _from_shared(batch, descriptors, rows, transposed, kind):
 
 
 @functools.lru_cache(maxsize=1024)
-def _described(descriptor, rows, transposed):
-    """Each element's address. Memory holds atoms of 8 lines, each line `line` bytes long.
+def _described(descriptor: int, rows: int, transposed: bool) -> Integers:
+    """Return the shared-memory address of each element of the (rows, 16) matrix of a descriptor.
 
-    A line runs along k, or along the rows if transposed. `stride` steps to the next 8 lines, and
-    `leading` to the next line's worth of rows. Swizzling then XORs the number of each 16-byte
-    piece with the low bits of the number of its 128-byte row.
+    The matrix is stored in swizzle atoms, each of 8 rows of `width` bytes. An atom's row runs along
+    K, and `stride` is the byte offset between atoms along M or N. If the matrix is transposed, an
+    atom's row runs along M or N, `leading` is the offset between atoms in that direction, and
+    `stride` is the offset along K. Swizzling then XORs the index of each 16-byte chunk with the low
+    bits of address // 128.
     """
     start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
     swizzle, base_offset = descriptor >> 62, descriptor >> 49 & 7
     if not swizzle or base_offset:
         raise EmulationError("unknown kind of matrix descriptor")
-    line = 256 >> swizzle
+    width = 256 >> swizzle
     row, k = np.ogrid[:rows, :16]
     if transposed:
-        offset = 2 * row // line * leading + 2 * row % line + k // 8 * stride + k % 8 * line
+        offset = 2 * row // width * leading + 2 * row % width + k // 8 * stride + k % 8 * width
     else:
-        offset = row // 8 * stride + row % 8 * line + 2 * k
+        offset = row // 8 * stride + row % 8 * width + 2 * k
     address = start + offset
-    return address ^ (address // 128 % (line // 16)) * 16
+    return address ^ (address // 128 % (width // 16)) * 16

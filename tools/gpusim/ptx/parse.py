@@ -1,7 +1,7 @@
-"""PTX text to a list of instructions."""
+"""Parses PTX text into a list of instructions."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 
 class Address(NamedTuple):
@@ -9,21 +9,25 @@ class Address(NamedTuple):
     offset: int
 
 
+Vector: TypeAlias = tuple[str, ...]  # the registers or literals of a list in braces
+Operand: TypeAlias = str | Vector | Address  # a string is a name or a literal
+
+
 class Instruction(NamedTuple):
     text: str
-    guard: str | None  # a predicate register, after "!" if negated
+    guard: str | None  # a predicate register, with a leading "!" if it is negated
     name: str
-    modifiers: tuple  # the dotted parts that are not types
-    types: tuple  # those that are, in order
-    operands: tuple  # each a name, a literal, a tuple of those, or an Address
+    modifiers: tuple[str, ...]  # the opcode's suffixes that are not types
+    types: tuple[str, ...]  # the opcode's type suffixes, in order
+    operands: tuple[Operand, ...]
 
 
 class Program(NamedTuple):
-    parameters: dict  # their sizes in bytes, by name
-    instructions: list
-    labels: dict
-    register_types: dict  # by name, or by the prefix of a numbered family
-    shared_variables: dict  # their addresses
+    parameters: dict[str, int]  # their sizes in bytes, by name
+    instructions: list[Instruction]
+    labels: dict[str, int]  # the index of the instruction that follows each label
+    register_types: dict[str, str]  # by name, or by a prefix such as "%r" for `%r<4>`
+    shared_variables: dict[str, int]  # their addresses
     shared_bytes: int
     most_threads: int
 
@@ -35,8 +39,8 @@ _SHARED = re.compile(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^\s,]+")
 
 
-def parse(ptx):
-    """The module's one kernel."""
+def parse(ptx: str) -> Program:
+    """Parse a PTX module that holds exactly one kernel."""
     text = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.M).partition(".section")[0]
     head, _, body = text.partition(".entry")[2].partition("{")
     parameters = {
@@ -50,7 +54,7 @@ def parse(ptx):
     program = Program(parameters, [], {}, {}, variables, shared_bytes, most_threads)
     for statement in body.split(";"):
         # Braces before a statement open or close the scope of inline assembly.
-        while start := re.match(r"[\s{}]*(?:([\w$]+):(?!:))?", statement)[0]:
+        while (found := re.match(r"[\s{}]*(?:([\w$]+):(?!:))?", statement)) and (start := found[0]):
             if start.endswith(":"):
                 program.labels[start.strip("{}: \t\n")] = len(program.instructions)
             statement = statement[len(start) :]
@@ -62,10 +66,10 @@ def parse(ptx):
     return program
 
 
-def _instruction(text):
+def _instruction(text: str) -> Instruction:
     parts = _STATEMENT.fullmatch(text)
     if parts is None:
-        return Instruction(text, None, text.split()[0], (), (), ())  # which no handler will know
+        return Instruction(text, None, text.split()[0], (), (), ())  # running it raises an error
     guard, opcode, operands = parts.groups()
     name, *dotted = opcode.replace("::cta", "").split(".")
     if dotted[:1] == ["warp"]:  # bar.warp has little in common with bar
@@ -76,7 +80,7 @@ def _instruction(text):
     return Instruction(text, guard, name, modifiers, types, operands)
 
 
-def _operand(text):
+def _operand(text: str) -> Operand:
     if text[0] == "{":
         return tuple(re.findall(r"[^\s,{}]+", text))
     if text[0] == "[":

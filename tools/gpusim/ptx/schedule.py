@@ -1,21 +1,28 @@
-"""Which threads run next. Those at the earliest instruction do, so a branch's two sides rejoin.
+"""Chooses which threads run next.
 
-An instruction that a warp or a block performs together holds each thread until the others come.
+The threads at the earliest instruction run first, so the two sides of a branch reconverge. At an
+instruction that a warp or a block performs together, each thread waits until the others arrive.
 """
+
+from typing import cast
 
 import numpy as np
 
-from tools.gpusim.ptx.batch import handler_of
+from tools.gpusim.ptx.arrays import Mask
+from tools.gpusim.ptx.batch import Batch, Together, handler_of
 from tools.gpusim.ptx.errors import EmulationError
+from tools.gpusim.ptx.parse import Instruction, Program
 
 
 class Schedule:
-    def __init__(self, program, batch):
+    def __init__(self, program: Program, batch: Batch) -> None:
         self.code, self.labels, self.batch = program.instructions, program.labels, batch
-        self.ready = {0: np.ones(batch.threads, bool)}  # threads, by the instruction they are at
-        self.held = {}  # the same, for those that wait there for others
+        # Both map an instruction's index to the threads that are at it. Ready threads can run, and
+        # held threads are waiting for the rest of their warp, warpgroup or block.
+        self.ready: dict[int, Mask] = {0: np.ones(batch.threads, bool)}
+        self.held: dict[int, Mask] = {}
 
-    def run(self):
+    def run(self) -> None:
         while self.ready:
             self._run_from(min(self.ready))
         if self.held:
@@ -23,8 +30,8 @@ class Schedule:
             raise EmulationError(f"deadlock: threads wait at {waits} for others that never come")
         self.batch.shared.synchronise()
 
-    def _run_from(self, place):
-        """Until the threads branch, or none can go on."""
+    def _run_from(self, place: int) -> None:
+        """Run the threads at this instruction until they branch, return or all have to wait."""
         batch = self.batch
         batch.enter(self.ready.pop(place))
         while True:
@@ -44,7 +51,7 @@ class Schedule:
                 raise type(error)(f"{error}, at `{instruction.text}`") from None
             place += 1
 
-    def _branch(self, place, instruction):
+    def _branch(self, place: int, instruction: Instruction) -> None:
         here = taken = self.batch.here
         if instruction.guard is not None:
             taken = here & self.batch.get(instruction.guard, "pred")
@@ -52,9 +59,9 @@ class Schedule:
         if instruction.name == "ret":
             self._retire(taken)
         else:
-            self._send(taken, self.labels[instruction.operands[0]])
+            self._send(taken, self.labels[cast(str, instruction.operands[0])])
 
-    def _send(self, threads, place):
+    def _send(self, threads: Mask, place: int) -> None:
         if not threads.any():
             return
         if self.code[place].text == "ret":
@@ -62,15 +69,15 @@ class Schedule:
         else:
             self.ready[place] = threads | self.ready.get(place, False)
 
-    def _retire(self, threads):
-        """A block's barrier does not wait for threads that have ended, so the held try again."""
+    def _retire(self, threads: Mask) -> None:
+        """End these threads. A barrier no longer waits for them, so all held threads try again."""
         self.batch.ended |= threads
         while self.held:
             place, held = self.held.popitem()
             self._send(held, place)
 
-    def _gather(self, place, together):
-        """Hold the threads whose warp, group or block is not all here. False if none is left."""
+    def _gather(self, place: int, together: Together) -> bool:
+        """Hold threads until their warp, warpgroup or block arrives. Return whether any go on."""
         batch = self.batch
         size = batch.block_threads if together == "block" else together
         if batch.whole(size):
@@ -80,4 +87,4 @@ class Schedule:
         if (late := batch.here & ~going).any():
             self.held[place] = late
         batch.enter(going)
-        return going.any()
+        return bool(going.any())

@@ -1,28 +1,33 @@
 """Shared memory: its bounds, its banks, and races between warps."""
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tools.gpusim.ptx.arrays import Bytes, Integers, Mask
 from tools.gpusim.ptx.errors import POISON, EmulationError
+from tools.gpusim.ptx.parse import Instruction
 
 _BANKS, _WORD = 32, 4
-SEVERAL_WARPS = 0xFF  # as a reader, it differs from every writer
+# This stands for the warp when several read together. It races with a write by any warp.
+SEVERAL_WARPS = 0xFF
 
 
-def cells(memory, width):
-    """A view of bytes whose element i is the `width` of them from i on."""
+def cells(memory: Bytes, width: int) -> NDArray[np.void]:
+    """View memory as overlapping elements: element i is the `width` bytes that start at byte i."""
     return np.ndarray(max(len(memory) - width + 1, 0), f"V{width}", memory, strides=(1,))
 
 
-def require_aligned(addresses, width, what):
+def require_aligned(addresses: Integers, width: int, what: str) -> None:
     if (addresses & width - 1).any():
         raise EmulationError(f"misaligned {width}-byte {what}")
 
 
-def bank_turns(addresses, width, active=None):
-    """The accesses that these lanes make, and the conflicts among them.
+def bank_turns(addresses: Integers, width: int, active: Mask | None = None) -> tuple[int, int]:
+    """Count the shared-memory accesses that these lanes make, and their bank conflicts.
 
-    Shared memory serves 128 bytes a cycle, to as many lanes as ask for that much together. Lanes
-    that want different words from one bank take turns. Each extra turn is a conflict.
+    Shared memory serves 128 bytes per cycle, so one access covers 32 lanes of 4 bytes, 16 lanes of
+    8, or 8 lanes of 16. Lanes that want different words from one bank are served in separate
+    cycles. Each extra cycle counts as one conflict.
     """
     width = max(width, _WORD)
     slots = _BANKS * _WORD // width
@@ -35,42 +40,50 @@ def bank_turns(addresses, width, active=None):
 
 
 class SharedMemory:
-    """That of a batch of blocks, end to end. A place is an index into it, and warps count from 1.
+    """The shared memory of every block in a batch, laid end to end in one array of bytes.
 
-    Two warps race if they touch a byte with no barrier between them, and one writes it. Each
-    byte's writer is noted, and the reads are held against those notes at the next barrier. So the
-    order in which the emulator happens to run the warps hides nothing.
+    A place is an index into that array. Warps are numbered from 1, so that 0 can mean no writer.
 
-    `twin_writes` lets two warps write the same value, as Triton's do when they hold copies of it.
+    Two warps race if they touch a byte with no barrier between them, and one writes it. The warp
+    that wrote each byte is recorded, and reads are checked against that record at the next barrier.
+    So a race is found whichever warp the emulator happens to run first.
+
+    `twin_writes` lets two warps write the same value to one address. Triton's kernels do so when
+    several warps hold copies of an element.
     """
 
-    def __init__(self, blocks, size, twin_writes):
+    def __init__(self, blocks: int, size: int, twin_writes: bool) -> None:
         self.twin_writes = twin_writes
         self.size, self.stride = size, max(-(-size // 128), 1) * 128
         self.bytes = np.full(blocks * self.stride, POISON, "u1")
         self.writers = np.zeros_like(self.bytes)
-        self.reads = []
+        self.reads: list[tuple[Integers, int, Integers, Instruction]] = []
 
-    def places(self, blocks, addresses, width):
+    def places(self, blocks: Integers, addresses: Integers, width: int) -> Integers:
         require_aligned(addresses, width, "shared access")
         if addresses.min() < 0 or addresses.max() + width > self.size:
             raise IndexError(f"out-of-bounds shared access of {width} bytes")
         return blocks * self.stride + addresses
 
-    def read(self, places, width, warps, instruction):
-        """(places, width) bytes"""
+    def read(
+        self, places: Integers, width: int, warps: Integers | int, instruction: Instruction
+    ) -> Bytes:
+        """Return a row of `width` bytes for each place, and record the read for the race check."""
         self.reads.append((places, width, np.broadcast_to(warps, places.shape), instruction))
         return _rows(self.bytes, places, width)
 
-    def write(self, places, data, warps):
+    def write(self, places: Integers, data: Bytes, warps: Bytes) -> None:
         width = data.shape[1]
         self._require_no_other_writer(places, width, warps, "writes", data)
         cells(self.writers, width)[places] = warps.repeat(width).view(f"V{width}")
         cells(self.bytes, width)[places] = np.ascontiguousarray(data).view(f"V{width}")[:, 0]
         self._require_no_other_writer(places, width, warps, "writes at once", data)
 
-    def synchronise(self, blocks=None):
-        """These blocks, a mask, pass a barrier. With none given, all have ended."""
+    def synchronise(self, blocks: Mask | None = None) -> None:
+        """Check the recorded reads for races, as the blocks in this mask pass a barrier.
+
+        With no mask, every block has ended.
+        """
         reads, self.reads = self.reads, []
         for places, width, warps, instruction in reads:
             self._require_no_other_writer(places, width, warps, f"reads with `{instruction.text}`")
@@ -79,7 +92,9 @@ class SharedMemory:
         if blocks is not None:
             self.writers.reshape(-1, self.stride)[blocks] = 0
 
-    def _require_no_other_writer(self, places, width, warps, verb, data=None):
+    def _require_no_other_writer(
+        self, places: Integers, width: int, warps: Integers, verb: str, data: Bytes | None = None
+    ) -> None:
         writers = _rows(self.writers, places, width)
         if not writers.any():
             return
@@ -95,5 +110,5 @@ class SharedMemory:
             )
 
 
-def _rows(memory, places, width):
+def _rows(memory: Bytes, places: Integers, width: int) -> Bytes:
     return cells(memory, width)[places].view("u1").reshape(-1, width)

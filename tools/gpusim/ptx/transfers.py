@@ -1,28 +1,34 @@
 """Instructions that touch memory. Every access is checked for bounds and alignment, and counted."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tools.gpusim.ptx.batch import DTYPES, WARP, handles
+from tools.gpusim.ptx.arrays import Bytes, Integers, Mask
+from tools.gpusim.ptx.batch import DTYPES, WARP, Batch, Copies, handles
 from tools.gpusim.ptx.errors import POISON, EmulationError
+from tools.gpusim.ptx.parse import Address, Instruction, Vector
 from tools.gpusim.ptx.shared import bank_turns, cells, require_aligned
 
 
-def _addresses(batch, address, kind):
+def _addresses(batch: Batch, address: Address, kind: str) -> Integers:
     return batch.get(address.base, kind).astype("i8") + address.offset
 
 
-def _global_cells(batch, addresses, width, kind):
-    """The memory in cells of this width, and an index into it."""
+def _global_cells(
+    batch: Batch, addresses: Integers, width: int, kind: str
+) -> tuple[NDArray[np.void], Integers]:
+    """Check and count an access. Return its tensor as `width`-byte elements, and their indices."""
     require_aligned(addresses, width, f"global {kind}")
     footprint = batch.bounds.check(addresses, width, kind)
+    assert footprint is not None  # there is always at least one address
     batch.counts[kind] += addresses.size * width
     return cells(footprint.bytes, width), addresses - footprint.start
 
 
-def _load_global(batch, addresses, width):
+def _load_global(batch: Batch, addresses: Integers, width: int) -> Bytes:
     loaded = np.empty((addresses.size, width), "u1")
     for group in batch.bounds.by_tensor(addresses):
         memory, index = _global_cells(batch, addresses[group], width, "load")
@@ -30,8 +36,13 @@ def _load_global(batch, addresses, width):
     return loaded
 
 
-def _shared_places(batch, address, width, lanes=None):
-    """Those of the active threads, or of `lanes`, a mask. It counts their conflicts."""
+def _shared_places(
+    batch: Batch, address: Address, width: int, lanes: Mask | None = None
+) -> Integers:
+    """Return each thread's index into the batch's shared memory, and count the bank conflicts.
+
+    The threads are those in the mask `lanes`, or by default the active ones.
+    """
     lanes = batch.active if lanes is None else lanes
     threads = slice(None) if lanes is None else lanes
     addresses = _addresses(batch, address, "u32")
@@ -41,13 +52,23 @@ def _shared_places(batch, address, width, lanes=None):
     return batch.shared.places(batch.block[threads], addresses[threads], width)
 
 
-def _listed(operand):
+def _state_space(instruction: Instruction) -> str:
+    if not instruction.modifiers or instruction.modifiers[0] not in ("param", "global", "shared"):
+        raise EmulationError("unknown instruction: it has a generic address")
+    return instruction.modifiers[0]
+
+
+def _listed(operand: str | Vector) -> Vector:
     return operand if isinstance(operand, tuple) else (operand,)
 
 
 @handles("ld", "param|global|nc|shared|v[248]")
-def load(batch, instruction, results, address):
-    space, results, dtype = instruction.modifiers[0], _listed(results), DTYPES[instruction.types[0]]
+def load(batch: Batch, instruction: Instruction, results: str | Vector, address: Address) -> None:
+    space, results, dtype = (
+        _state_space(instruction),
+        _listed(results),
+        DTYPES[instruction.types[0]],
+    )
     width, threads = len(results) * dtype.itemsize, batch.chosen
     if space == "param":
         index = _addresses(batch, address, "u32")[threads]
@@ -61,27 +82,18 @@ def load(batch, instruction, results, address):
 
 
 @handles("st", "global|shared|v[248]")
-def store(batch, instruction, address, sources):
+def store(batch: Batch, instruction: Instruction, address: Address, sources: str | Vector) -> None:
     data = batch.get_chosen(_listed(sources), instruction.types[0]).view("u1")
     width, threads = data.shape[1], batch.chosen
-    if instruction.modifiers[0] == "shared":
+    if _state_space(instruction) == "shared":
         return batch.shared.write(_shared_places(batch, address, width), data, batch.warp[threads])
     memory, index = _global_cells(batch, _addresses(batch, address, "u64")[threads], width, "store")
     memory[index] = data.view(memory.dtype)[:, 0]
 
 
-class _Copies(NamedTuple):
-    """cp.async's that are under way, one a row."""
-
-    threads: np.ndarray
-    groups: np.ndarray
-    places: np.ndarray
-    data: np.ndarray
-
-
 @handles("cp", "async|c[ag]|shared|global|commit_group|wait_group|wait_all")
-def copy_async(batch, instruction, *operands):
-    """A copy counts as a write when it starts, of poison, and again at the wait, of its data."""
+def copy_async(batch: Batch, instruction: Instruction, *operands: Any) -> None:
+    """A copy writes twice: it writes poison when it starts, and its data when it is waited for."""
     if "commit_group" in instruction.modifiers:
         batch.committed[batch.chosen] += 1
     elif "wait_group" in instruction.modifiers:
@@ -92,23 +104,25 @@ def copy_async(batch, instruction, *operands):
         _start_copies(batch, *operands)
 
 
-def _start_copies(batch, target, source, width, size=None):
-    width, threads = int(width, 0), np.arange(batch.threads)[batch.chosen]
-    sizes = batch.get(size or str(width), "u32")[threads]
+def _start_copies(
+    batch: Batch, target: Address, source: Address, copy_size: str, source_size: str | None = None
+) -> None:
+    width, threads = int(copy_size, 0), np.arange(batch.threads)[batch.chosen]
+    sizes = batch.get(source_size or str(width), "u32")[threads]
     if ((sizes != 0) & (sizes != width)).any():
         raise EmulationError("unknown instruction: a partial copy")
-    data, reading = np.zeros((len(threads), width), "u1"), sizes != 0  # the others get zeros
+    data, reading = np.zeros((len(threads), width), "u1"), sizes != 0  # a size of 0 gives zeros
     if reading.any():
         data[reading] = _load_global(
             batch, _addresses(batch, source, "u64")[threads[reading]], width
         )
     places = _shared_places(batch, target, width)
     batch.shared.write(places, np.full_like(data, POISON), batch.warp[threads])
-    batch.copies.append(_Copies(threads, batch.committed[threads], places, data))
+    batch.copies.append(Copies(threads, batch.committed[threads], places, data))
 
 
-def _land(batch, groups):
-    """Finish the copies in each active thread's first `groups` groups."""
+def _land(batch: Batch, groups: Integers) -> None:
+    """Finish the copies in each active thread's first `groups` commit groups."""
     groups = groups if batch.active is None else np.where(batch.active, groups, 0)
     under_way, batch.copies = batch.copies, []
     for copies in under_way:
@@ -118,24 +132,30 @@ def _land(batch, groups):
                 copies.places[due], copies.data[due], batch.warp[copies.threads[due]]
             )
         if not due.all():
-            batch.copies.append(_Copies(*(x[~due] for x in copies)))
+            batch.copies.append(Copies._make(x[~due] for x in copies))
 
 
 @functools.cache
-def _fragment_order(matrices, transposed):
-    """Lane l holds, in register m, elements 2 (l % 4) and the next of row l // 4: of matrix m, or
-    of its transpose. This lists a warp's elements in that order, by their numbers in memory."""
+def _fragment_order(matrices: int, transposed: bool) -> Integers:
+    """Return the index in memory of each element that a warp holds, lane by lane.
+
+    Register m of lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of row l // 4 of matrix m, or of
+    that matrix's transpose.
+    """
     elements = np.arange(matrices * 64).reshape(matrices, 8, 8)
     elements = elements.swapaxes(1, 2) if transposed else elements
     return elements.reshape(matrices, WARP, 2).swapaxes(0, 1).flatten()
 
 
 @handles("ldmatrix stmatrix", "sync|aligned|m8n8|x[124]|trans|shared", together=WARP)
-def move_matrices(batch, instruction, first, second):
+def move_matrices(
+    batch: Batch, instruction: Instruction, first: Vector | Address, second: Vector | Address
+) -> None:
     """Lanes 8m to 8m + 7 give the addresses of matrix m's rows."""
     batch.require_whole(WARP)
     loading = instruction.name == "ldmatrix"
-    registers, address = (first, second) if loading else (second, first)
+    operands = (first, second) if loading else (second, first)
+    registers, address = cast(tuple[Vector, Address], operands)
     order = _fragment_order(len(registers), "trans" in instruction.modifiers)
     lanes = batch.lane < 8 * len(registers)
     lanes = lanes if batch.active is None else lanes & batch.active
@@ -155,17 +175,18 @@ def move_matrices(batch, instruction, first, second):
 
 
 @handles("bar barrier", "sync|aligned", together="block")
-def barrier(batch, instruction, number):
+def barrier(batch: Batch, instruction: Instruction, number: str) -> None:
     if number != "0" or instruction.guard:
         raise EmulationError("unknown instruction")
-    batch.shared.synchronise(batch.here.reshape(-1, batch.block_threads).any(axis=1))
+    blocks = batch.here.reshape(-1, batch.block_threads).any(axis=1)
+    batch.shared.synchronise(np.asarray(blocks))
 
 
 @handles("bar.warp", "sync", together=WARP)
-def warp_barrier(batch, instruction, members):
+def warp_barrier(batch: Batch, instruction: Instruction, members: str) -> None:
     batch.require_all_lanes(members)
 
 
 @handles("fence", "proxy|async|shared")
-def fence(batch, instruction):
-    """Memory has one order here."""
+def fence(batch: Batch, instruction: Instruction) -> None:
+    """A fence has nothing to do, because the emulator never reorders memory accesses."""
