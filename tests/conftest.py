@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
+from tests import quick
 from tests.backends.cpu.native.runner import Runner
 from tests.targets import TARGETS, target_named
+from tools.gpusim import fresh_launches
 from varattn import ops
 from varattn.cli import main
 
@@ -18,6 +20,9 @@ _ON_GPU = [
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="only the tests that tests/quick.py picks"
+    )
     parser.addoption("--cpu-module", help="another build of varattn._cpu to test")
     parser.addoption(
         "--cpu-runner", help="a command that runs tests/backends/cpu/native/runner.cpp, to test"
@@ -38,7 +43,14 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
-def pytest_collection_modifyitems(items):
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--quick") and quick.is_slow_file(collection_path)) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[x for x in items if not quick.is_quick(x)])
+        items[:] = filter(quick.is_quick, items)
     for item in items:
         if hasattr(item, "callspec") and "target" in item.callspec.params:
             on_gpu = item.callspec.params["target"] != "cpu"
@@ -51,6 +63,23 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_launches():
+    """A ready launch would hide what a test has patched."""
+    with fresh_launches():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _compile_only_what_runs(request):
+    """Compiling ahead for lengths that a test does not have would double its time."""
+    if request.node.get_closest_marker("compiles_ahead"):
+        yield
+    else:
+        with mock.patch("varattn.backends.triton.compiler.compile_ahead"):
+            yield
 
 
 @pytest.fixture(params=TARGETS)
@@ -86,7 +115,7 @@ def models(request):
 
 @pytest.fixture
 def kernel_calls():
-    """A spy on the forward op. Its one argument is the Call."""
+    """A spy on each call of a plan. Its first argument is the Call."""
     with mock.patch.object(ops, "attend", wraps=ops.attend) as spy:
         yield spy
 

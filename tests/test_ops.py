@@ -1,5 +1,6 @@
 """The Function and the ops under opcheck, torch.compile, export, checkpointing and autocast."""
 
+import contextlib
 import dataclasses
 import functools
 import random
@@ -13,7 +14,8 @@ from tests.accuracy import check, judge
 from tests.cases import CAUSAL, EVERYTHING, every_feature
 from tests.problem import Case, boundaries, draw, solve
 from tests.targets import Target
-from varattn.plan.checks import Options, describe_call
+from varattn import reference
+from varattn.plan.describe import describe_batch, describe_call
 
 
 @pytest.fixture(autouse=True)
@@ -36,18 +38,17 @@ def test_opcheck(target, features):
         (9, 4, 16), (9, 2, 16), (9, 2, 8), (4,), device=target.device, dtype=target.dtype()
     )
     cu = boundaries([4, 5]).to(target.device)
-    options = Options(backend=target.backend)
-    if features:
-        options = options._replace(
-            seqused_k=cu[1:] - cu[:-1], softcap=3.0, alibi_slopes=sinks.detach(), dropout_p=0.2
-        )
-    call = describe_call(q, k, v, cu, 5, True, None, sinks if features else None, options)
-    assert set(torch.library.opcheck(torch.ops.varattn.forward, call).values()) == {"SUCCESS"}
+    used = cu[1:] - cu[:-1] if features else None
+    batch = describe_batch(cu, 5, seqused_k=used, causal=True, backend=target.backend)
+    scoring = {"slopes": sinks.detach(), "sinks": sinks, "softcap": 3.0, "dropout_p": 0.2}
+    call = describe_call(batch, q, k, v, **(scoring if features else {}))
+    report = torch.library.opcheck(torch.ops.varattn.attention_forward, call)
+    assert set(report.values()) == {"SUCCESS"}
 
     call = [x.detach() if isinstance(x, torch.Tensor) else x for x in call]
-    out, lse, stats = torch.ops.varattn.forward(*call)
+    out, lse, stats = torch.ops.varattn.attention_forward(*call)
     upstream = (torch.randn_like(out), torch.randn_like(lse) if features else None, out, stats)
-    report = torch.library.opcheck(torch.ops.varattn.backward, (*upstream, *call))
+    report = torch.library.opcheck(torch.ops.varattn.attention_backward, (*upstream, *call))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -135,7 +136,7 @@ def test_an_exported_graph_differentiates():
 
     inputs = leaves((9, 2, 8), (9, 2, 8))
     exported = torch.export.export(Layer(), tuple(inputs))
-    assert "varattn.forward" in str(exported.graph)
+    assert "varattn.attention_forward" in str(exported.graph)
     got = with_gradients(exported.module(), *inputs)
     torch.testing.assert_close(got, with_gradients(Layer(), *inputs))
 
@@ -178,10 +179,29 @@ def test_autocast(target, compiled):
     judge({**results, "dq": results["dq"].to(dtype), "dk": results["dk"].to(dtype)}, problem)
 
 
+@pytest.mark.parametrize("mode_in", ["forward", "backward"])
+def test_checkpointing_may_recompute_a_layer_by_the_other_route(mode_in):
+    """Under a mode a layer goes through the dispatcher, and otherwise it launches directly."""
+
+    def layer(x):
+        return varattn.varlen_attention(x, x * 2, x + 1, CU, causal=True)
+
+    def mode(step):
+        return torch.device("cpu") if step == mode_in else contextlib.nullcontext()
+
+    (x,) = leaves((9, 2, 8))
+    with mode("forward"):
+        out = checkpoint(layer, x, use_reentrant=False)
+    with mode("backward"):
+        got = torch.autograd.grad(out.square().sum(), x)
+    assert torch.equal(got[0], with_gradients(layer, x)[1])
+
+
 def test_autocast_leaves_float64():
     q = torch.randn(9, 2, 8, dtype=torch.float64)
     with torch.autocast("cpu"):
-        assert varattn.varlen_attention(q, q, q, CU, backend="torch").dtype == torch.float64
+        got = varattn.varlen_attention(q, q, q, CU, backend="torch")
+    torch.testing.assert_close(got, reference.attention(q, q, q, CU)[0], rtol=0, atol=1e-14)
 
 
 def test_gradcheck():

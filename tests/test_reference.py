@@ -2,14 +2,16 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from tests.problem import boundaries
+from tests.accuracy import check
+from tests.problem import Case, boundaries, draw
+from tests.targets import Target
 from varattn import reference
-from varattn.backends import dropout
 
 
 def test_matches_sdpa():
@@ -41,11 +43,24 @@ def test_one_query_term_by_term():
     )
 
 
+def test_the_hash_has_murmurhash3s_published_values():
+    """The hash of an empty key is the finaliser of its seed."""
+    got = reference.murmur_finaliser(np.array([0, 1, 2**32 - 1]))
+    assert got.tolist() == [0, 0x514E28B7, 0x81F16F39]
+
+
+def test_control_a_fault_in_the_backends_generator_is_caught(monkeypatch):
+    problem = draw(Case([20, 9], options={"dropout_p": 0.3}))
+    check(problem, Target("torch"))
+    monkeypatch.setattr("varattn.backends.dropout._STEP", 0x9E3779B1)
+    with pytest.raises(AssertionError, match="out is"):
+        check(problem, Target("torch"))
+
+
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
 def test_dropout_has_its_rate_and_no_pattern(p):
-    seed, head, row, key = (torch.arange(n) for n in (4, 4, 256, 256))
-    seed = seed.view(-1, 1, 1, 1) * (2**33 + 12345)
-    kept = dropout.kept(seed, head.view(-1, 1, 1), row.view(-1, 1), key, p)
+    seeds = (n * (2**33 + 12345) for n in range(4))
+    kept = torch.stack([reference.dropout_mask(x, 4, slice(0, 256), 256, p) for x in seeds])
     z = (kept.double() - (1 - p)) / math.sqrt(p * (1 - p))
     limit = 4.5 / math.sqrt(z.numel())  # standard errors
     assert abs(z.mean()) < limit

@@ -1,16 +1,15 @@
 """The oracle: attention written plainly, one dense sequence at a time, differentiated by autograd.
 
 It computes in the dtype of its inputs. Pass float64 for the truth, or a kernel's own dtype for the
-error that plain PyTorch makes.
+error that plain PyTorch makes. It imports nothing from the code that it judges.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from varattn.backends import dropout
 
 
 class Block(NamedTuple):
@@ -96,10 +95,29 @@ def blocks(
         if dropout_p > 0:
             if seed is None:
                 raise ValueError(f"seed is None; dropout_p={dropout_p} needs one")
-            head = torch.arange(heads, device=q.device)[:, None, None]
-            kept = kept * dropout.kept(seed, head, queries.start + i, j, dropout_p)
-            kept = kept / (1 - dropout_p)
+            survivors = dropout_mask(int(seed), heads, queries, len(j), dropout_p)
+            kept = kept * survivors.to(q.device) / (1 - dropout_p)
         yield Block(queries, keys, scores, kept)
+
+
+def dropout_mask(seed: int, heads: int, queries: slice, keys: int, dropout_p: float) -> Tensor:
+    """True where dropout keeps a probability, (H, Lq, Lk), by the formula in docs/kernels.md.
+
+    It relies on NumPy's unsigned words to wrap around, and shares nothing with the backends.
+    """
+    head, row, key = np.ogrid[:heads, queries, :keys]
+    golden, (high, low) = 2654435769, divmod(seed, 2**32)
+    row_word = murmur_finaliser(murmur_finaliser(low + row) + head * golden)
+    bits = murmur_finaliser(row_word ^ murmur_finaliser(high + key * golden))
+    return torch.from_numpy(bits // 2 >= np.floor(dropout_p * 2**31))
+
+
+def murmur_finaliser(words: Any) -> Any:
+    """MurmurHash3's last step, on the low 32 bits of each integer in an array."""
+    words = words.astype(np.uint32)
+    for shift, multiplier in ((16, 2246822507), (13, 3266489909), (16, 1)):
+        words = (words ^ (words >> np.uint32(shift))) * np.uint32(multiplier)
+    return words
 
 
 def _slices(cu_seqlens: Tensor, seqused: Tensor | None) -> list[slice]:

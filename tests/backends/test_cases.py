@@ -9,6 +9,7 @@ from tests.accuracy import check, check_huge_logits, judge
 from tests.cases import CASES, CAUSAL, every_feature, random_case
 from tests.problem import Case, draw, solve
 from tests.targets import Target
+from varattn import backends
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,9 +31,18 @@ def test_the_torch_backend_across_its_tiles():
     check(draw(dataclasses.replace(case, alibi="sequence", sinks=True)), Target("torch"))
 
 
-@pytest.mark.filterwarnings("ignore:varattn is using")
-def test_head_size_512_goes_to_a_backend_that_can(target):
-    check(draw(Case([20, 9], size=512, options=CAUSAL)), target._replace(backend=None))
+def test_head_size_512_is_refused_by_name_and_otherwise_falls_back(target, monkeypatch):
+    problem = draw(Case([20, 9], size=512, dtype=target.dtype(), options=CAUSAL))
+    want = check(problem, target._replace(backend="torch"))
+    if target.backend == "torch":
+        return
+    with pytest.raises(ValueError, match="the head size is 512"):
+        solve(problem, target)
+    monkeypatch.setattr(backends, "kernels_for", lambda x: (target.backend,))
+    monkeypatch.setattr(backends, "_warned", set())
+    with pytest.warns(RuntimeWarning, match=f"'{target.backend}' cannot run: the head size is 512"):
+        got = solve(problem, target._replace(backend=None))
+    assert all(torch.equal(got[name], want[name]) for name in want)
 
 
 @pytest.mark.parametrize(("tokens", "size"), [(1, 64), (4, 128)])

@@ -18,6 +18,7 @@ from tools.gpusim.interpreter import interpreted
 from varattn import backends
 from varattn.backends import cpu, cuda, portable
 from varattn.backends.cuda import compiler
+from varattn.backends.launch import Launch
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +39,9 @@ def as_on_a_gpu(monkeypatch):
 def run(size=16, dtype=torch.float32, **how):
     """Whether the "torch" backend took the call."""
     q = torch.ones(5, 1, size, dtype=dtype)
-    with mock.patch.object(portable, "forward", wraps=portable.forward) as spy:
+    with mock.patch.object(Launch, "forward", autospec=True, side_effect=Launch.forward) as spy:
         torch.testing.assert_close(varattn.varlen_attention(q, q, q, boundaries([5]), **how), q)
-    return spy.called
+    return spy.call_args.args[0].backend is portable
 
 
 def assert_falls_back_with_one_warning(words, **how):

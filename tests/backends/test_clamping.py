@@ -14,11 +14,23 @@ from tools.gpusim.emulator import EmulatingDriver
 from tools.gpusim.interpreter import interpreted
 from varattn.backends import BACKENDS
 from varattn.backends.call import Gradients, Outputs, Upstream
-from varattn.plan.checks import Options, describe_call
+from varattn.plan.describe import describe_batch, describe_call
+
+GUARD_BYTES, GUARD = 2**16, 0xFF  # as any kind of float, these bytes are NaN
+
+
+def guarded(x, guards):
+    """A copy of x between two bands of NaN, which are added to `guards`."""
+    memory = torch.full((x.nbytes + 2 * GUARD_BYTES,), GUARD, dtype=torch.uint8, device=x.device)
+    guards += [memory[:GUARD_BYTES], memory[-GUARD_BYTES:]]
+    return memory[GUARD_BYTES:-GUARD_BYTES].view(x.dtype).view(x.shape).copy_(x)
 
 
 def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
-    """Both passes, straight through the backend, which does not check."""
+    """Both passes, straight through the backend, which does not check.
+
+    A store just outside a tensor changes its guard, and a load from there makes the output NaN.
+    """
     rng = random.Random(seed)
     dtype = rng.choice([torch.int32, torch.int64])
     extremes = [torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 10**6]
@@ -27,16 +39,20 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
         values = [rng.choice([rng.randint(-9, 90), rng.choice(extremes)]) for _ in range(count)]
         return torch.tensor(values, dtype=dtype, device=device)
 
-    q, k = (torch.randn(shape).half().to(device) for shape in ((70, 4, 16), (50, 2, 16)))
-    slopes = torch.rand(4, 4, device=device)
-    options = Options(wild(5), None, wild(4), wild(4), (9, 3), alibi_slopes=slopes)
-    if seed % 2:
-        options = options._replace(seqused_q=None, seqused_k=None)
-    call = describe_call(q, k, k, wild(5), None, False, None, None, options)
-    outputs, grads = Outputs.empty(call), Gradients.empty(call)
-    BACKENDS[backend].forward(call, outputs)
-    BACKENDS[backend].backward(call, Upstream(q, outputs.lse, outputs.out, outputs.stats), grads)
-    return grads
+    guards = []
+    drawn = (torch.randn(70, 4, 16).half(), torch.randn(50, 2, 16).half(), torch.rand(4, 4))
+    q, k, slopes = (guarded(x.to(device), guards) for x in drawn)
+    used_q, used_k = (None, None) if seed % 2 else (wild(4), wild(4))
+    batch = describe_batch(wild(5), None, wild(5), None, used_q, used_k, False, (9, 3))
+    call = describe_call(batch, q, k, k, slopes)
+    outputs = Outputs(*(guarded(x.zero_(), guards) for x in Outputs.empty(call)))
+    grads = Gradients(*(guarded(x.zero_(), guards) for x in Gradients.empty(call)))
+    upstream = Upstream(q, torch.ones_like(outputs.lse), outputs.out, outputs.stats)
+    BACKENDS[backend].prepare_forward(call)(call, outputs)
+    BACKENDS[backend].prepare_backward(call, upstream)(call, upstream, grads)
+    assert all((guard == GUARD).all() for guard in guards), "a store left its tensor"
+    assert not outputs.out.isnan().any(), "a load left its tensor"
+    return outputs
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -68,17 +84,32 @@ def test_nor_in_the_cuda_kernels(arch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["triton", "cuda", "cuda-turing"])
 def test_nor_on_a_gpu(name):
-    """A stray access ends the context, or compute-sanitizer reports it."""
+    """A stray access hits a guard or ends the context, or compute-sanitizer reports it."""
     with target_named(name) as target:
         for seed in range(4):
             run_with_bad_boundaries(seed, target.device, target.backend)
-    assert torch.ones(2, device="cuda").sum().item() == 2
+    torch.cuda.synchronize()
 
 
 @triton.jit
 def copy_eight(source, target, first):
     index = tl.arange(0, 8)
     tl.store(target + index, tl.load(source + first + index))
+
+
+@triton.jit
+def copy_from_two(first, second, target, dk_rows, stats, deltas):
+    index = tl.arange(0, 8)
+    tl.store(target + index, tl.load(tl.where(index < 4, first, second) + index))
+
+
+def test_control_only_the_statistics_may_share_a_load():
+    stats, deltas, other, target = (torch.full((8,), float(n)) for n in range(4))
+    with interpreted():
+        copy_from_two[(1,)](stats, deltas, target, None, stats, deltas)
+        assert target.tolist() == [0] * 4 + [1] * 4
+        with pytest.raises(IndexError, match="out-of-bounds load"):
+            copy_from_two[(1,)](stats, other, target, None, stats, deltas)
 
 
 @pytest.mark.parametrize("first", [-1, 1, 8, 17])

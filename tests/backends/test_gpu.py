@@ -10,6 +10,9 @@ from tests.accuracy import check
 from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw
 from tests.targets import Target, needs_gpu, target_named
+from varattn.cli.bench.peers import PEERS
+from varattn.cli.bench.problem import Problem, Shape
+from varattn.cli.bench.race import Runner
 
 pytestmark = needs_gpu
 
@@ -49,6 +52,38 @@ def test_a_graph_replays_on_other_lengths():
     cu.copy_(boundaries([500, 12]))
     graph.replay()
     assert all(map(torch.equal, results, step(q, cu)))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_graph_replays_a_plan_that_was_made_and_used_before_it(dtype):
+    q, cu = inputs()
+    cu = cu.to(dtype)
+    plan, graph = varattn.Plan(cu, causal=True), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        plan(q, q, q)
+        with torch.cuda.graph(graph):
+            out = plan(q, q, q)
+    cu.copy_(boundaries([500, 12]))
+    graph.replay()
+    assert torch.equal(out, step(q, cu)[0])
+
+
+def test_the_torch_backend_refuses_capture_even_with_a_ready_launch():
+    q, cu = inputs()
+    plan = varattn.Plan(cu, backend="torch")
+    plan(q, q, q)
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(ValueError, match="cannot capture"),
+    ):
+        plan(q + 0, q, q)
+
+
+@pytest.mark.compiles_ahead
+def test_real_lengths_from_2_to_16000_with_grouped_heads():
+    for lengths in ([300, 200], [3000] * 4, [1100], [2], [16_000, 2]):
+        problem = Problem(lengths, Shape(8, 2, 128, torch.float16, torch.device("cuda")))
+        problem.check(Runner(PEERS["varattn"](problem), problem).both())
 
 
 def test_a_graph_draws_new_dropout():

@@ -80,6 +80,21 @@ def test_very_many_sequences(target, count, length):
     judge(by_token(results, slice(-4 * length, None)), small)
 
 
+@pytest.mark.parametrize("p", [0.25, 0.6])
+def test_dropout_as_seen_from_outside(target, p):
+    """With V the identity, the output is the probabilities. This test knows nothing of the hash."""
+    q, k = (torch.randn(64, 4, 16).mul(0.3).to(target.device, target.dtype()) for _ in range(2))
+    v = torch.eye(64).to(q)[:, None].repeat(1, 4, 1).requires_grad_()
+    plan = varattn.Plan(boundaries([64]).to(target.device), backend=target.backend)
+    whole, dropped = plan(q, k, v).detach(), plan(q, k, v, dropout_p=p)
+    kept = dropped != 0
+    assert abs(kept.float().mean() - (1 - p)) < 4 * (p * (1 - p) / kept.numel()) ** 0.5
+    torch.testing.assert_close(dropped, whole * kept / (1 - p), rtol=3e-3, atol=0)
+    # dV is P' dO, so with dO the identity it shows the probabilities that the backward kept.
+    (dv,) = torch.autograd.grad(dropped, v, v.detach())
+    torch.testing.assert_close(dv.permute(2, 1, 0), dropped, rtol=3e-3, atol=0)
+
+
 def test_dropout_follows_the_generator(target):
     q = torch.randn(20, 2, 16, device=target.device, dtype=target.dtype())
     cu = boundaries([20]).to(target.device)

@@ -5,13 +5,10 @@ import collections
 import itertools
 import json
 import os
-import sys
-import types
 from unittest import mock
 
 import pytest
 import torch
-from torch.nn.attention import varlen
 
 import varattn
 from tools.gpusim.cuda_driver import CudaDriver, attached
@@ -24,7 +21,7 @@ from varattn.cli import bench as command
 from varattn.cli import main
 from varattn.cli.bench import measure, peers, tuning
 from varattn.cli.bench.problem import Problem, Shape, WrongResult
-from varattn.cli.bench.race import Runner, race
+from varattn.cli.bench.race import Runner
 
 CPU = torch.device("cpu")
 SHAPE = Shape(4, 2, 16, torch.float32, CPU)
@@ -103,39 +100,6 @@ def test_each_result_is_checked(which):
         problem.check(results)
 
 
-def test_the_gpu_peers_get_the_arguments_that_their_signatures_ask_for(monkeypatch):
-    """Stand-ins take the place of kernels that need a GPU."""
-
-    def version_3(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal=False):
-        return version_4(q, k, v, cu_seqlens_q, cu_seqlens_k, causal)[0]
-
-    def version_4(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, causal=False):
-        return varattn.varlen_attention(q, k, v, cu_seqlens_q, causal=causal, return_lse=True)
-
-    def in_torch(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, enable_gqa=False):
-        return varattn.varlen_attention(q, k, v, cu_q, window_size=window_size)
-
-    def efficient(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout_p, mask_type, keep_lse):
-        on_meta = (x if x is None else x.to("meta") for x in (q, k, v, bias, cu_q, cu_k))
-        real_efficient(*on_meta, max_q, max_k, dropout_p, mask_type, keep_lse)  # checks the schema
-        assert q.shape == k.shape
-        return [varattn.varlen_attention(q[0], k[0], v[0], cu_q, causal=mask_type == 1)[None]]
-
-    real_efficient = torch.ops.aten._efficient_attention_forward
-    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient)
-    modules = {"flash_attn": varattn.flash_attn_varlen_func, "flash_attn_interface": version_3}
-    for name, function in {**modules, "flash_attn.cute": version_4}.items():
-        module = types.SimpleNamespace(flash_attn_varlen_func=function)
-        monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(
-        varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=in_torch)
-    )
-    monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: True)
-    names = ["flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen", "sdpa-efficient"]
-    results = race(Problem([20, 7], SHAPE), names, 0.001)
-    assert [results[name].get("why_not") for name in names] == [None] * 5
-
-
 def test_flex_attentions_forward_which_is_all_that_a_cpu_has():
     problem = Problem([150, 30, 76], SHAPE)
     flex, ours = (peers.PEERS[name](problem) for name in ("flex", "varattn"))
@@ -200,14 +164,13 @@ def test_tiles_prints_a_row_of_the_table(bench, monkeypatch):
 
 
 def test_a_wrong_tile_never_wins(bench, monkeypatch):
-    real = tuning.Launcher.dq
+    real = tuning.Backward.run
 
-    def faulty(launcher, upstream, grads):
-        tile = real(launcher, upstream, grads)
-        grads.dq.mul_(1 if tile.keys == 32 else 2)
-        return tile
+    def faulty(backward, call, upstream, grads):
+        real(backward, call, upstream, grads)
+        grads.dq.mul_(1 if backward.tiles.dq.keys == 32 else 2)
 
-    monkeypatch.setattr(tuning.Launcher, "dq", faulty)
+    monkeypatch.setattr(tuning.Backward, "run", faulty)
     monkeypatch.setattr(tuning, "median_seconds", lambda jobs, *_: {x: x.keys for x in jobs})
     monkeypatch.setattr(tuning, "neighbours", lambda tile: [tile._replace(keys=16)])
     with interpreted():

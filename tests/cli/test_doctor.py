@@ -24,11 +24,11 @@ def test_this_machine(command):
     ("factor", "status"), [(1.01, "wrong"), (torch.nan, "wrong"), (None, "failed")]
 )
 def test_a_backend_that_is_wrong_or_raises(command, monkeypatch, factor, status):
-    def faulty(call, upstream, grads, backward=cpu.backward):
-        backward(call, upstream, grads)
+    def faulty(build, call, upstream, grads, backward=cpu._backward):
+        backward(build, call, upstream, grads)
         grads.dk.mul_(factor)
 
-    monkeypatch.setattr(cpu, "backward", faulty)
+    monkeypatch.setattr(cpu, "_backward", faulty)
     code, out, _ = command("doctor", "--json")
     assert (code, statuses(out)["cpu"], statuses(out)["torch"]) == (1, status, "ok")
 

@@ -1,5 +1,6 @@
 """How often a forward pass waits for the device, and whole-graph compilation."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -9,8 +10,12 @@ import transformers
 
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, gradients, padded, with_labels
+from tools.gpusim.interpreter import interpreted
 from tools.model_matrix import tiny
-from varattn.hf import closures, plan, support
+from varattn import Plan, tracing
+from varattn.backends import BACKENDS
+from varattn.backends.launch import Launch
+from varattn.hf import support, traced
 
 PACKS = [[9, 20], [3, 4, 11], [5, 6, 7, 8, 9], [30, 2, 1, 2], [14, 3, 3], [2] * 11, [8, 25]]
 
@@ -63,6 +68,36 @@ def test_others_read_once_for_each_kind_of_mask(kind, masks, checkpointed):
     assert reads(kind, flattened(rows)) == masks
 
 
+@pytest.fixture
+def plans():
+    with mock.patch.object(Plan, "__init__", autospec=True, side_effect=Plan.__init__) as spy:
+        yield spy
+
+
+@pytest.mark.parametrize(("kind", "masks"), [("llama", 1), ("gemma2", 2)])
+@pytest.mark.parametrize("form", ["ids", "boundaries", "padded"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_one_plan_a_step_for_each_kind_of_mask(
+    kind, masks, form, checkpointed, plans, kernel_calls
+):
+    model = tiny.tiny_model(tiny.tiny_config(kind, use_cache=False), "varattn")
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    for lengths in PACKS[:2]:
+        gradients(model, COLLATORS[form](examples(lengths)))
+    assert (plans.call_count, kernel_calls.call_count) == (2 * masks, 2 * 4 * (1 + checkpointed))
+
+
+def test_layers_that_get_no_mask_share_a_plan_too(plans, kernel_calls):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=3, image_size=8, patch_size=4)
+    model, images = transformers.CLIPVisionModel(config).eval(), torch.randn(2, 3, 8, 8)
+    want = model(images).last_hidden_state
+    model.set_attn_implementation("varattn")
+    assert_close(model(images).last_hidden_state, want)
+    assert (plans.call_count, kernel_calls.call_count) == (1, 3)
+
+
 def test_control_a_read_raises():
     with pytest.raises(RuntimeError, match="meta tensors"):
         bool(torch.ones(2, device="meta").all())
@@ -94,10 +129,12 @@ def test_training_compiles_whole_and_new_packs_compile_nothing(kind, form, check
         rows = examples(lengths)
         with (
             torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
-            mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
+            mock.patch.object(traced, "cut", wraps=traced.cut) as cut,
         ):
             got = gradients(ours, COLLATORS[form](rows))
-        assert cut.call_count == (form != "boundaries" and closures._TRACEABLE)  # or it is dense
+        assert cut.call_count == (
+            form != "boundaries" and tracing.TRACES_CLOSURES
+        )  # or it is dense
         assert_close(got, gradients(eager, with_labels(rows)))
 
 
@@ -114,13 +151,32 @@ def test_one_graph_is_right_with_holes_and_without():
             assert_close(gradients(ours, batch), gradients(eager, batch))
 
 
+@pytest.mark.parametrize("name", ["triton", "cpu", "torch"])
+def test_a_named_backend_runs_a_compiled_model_or_raises(name, monkeypatch):
+    monkeypatch.setenv("VARATTN_BACKEND", name)
+    eager, ours = pair("llama", num_hidden_layers=1, use_cache=False)
+    compiled, ids = compile_whole(ours, "eager"), torch.tensor(examples([9]))
+    padding, holes = (torch.arange(9)[None] != slot for slot in (8, 4))
+    with (
+        interpreted() if name == "triton" else contextlib.nullcontext(),
+        mock.patch.object(Launch, "forward", autospec=True, side_effect=Launch.forward) as spy,
+    ):
+        for mask in [padding, holes] if name == "torch" else [padding]:
+            got, want = (x(ids, attention_mask=mask).logits[mask] for x in (compiled, eager))
+            assert_close(got, want)
+        assert spy.call_args_list[0].args[0].backend is BACKENDS[name]
+        if name != "torch":
+            with pytest.raises(ValueError, match=f"VARATTN_BACKEND is '{name}'.*with holes"):
+                compiled(ids, attention_mask=holes)
+
+
 @pytest.mark.parametrize("boundaries", [False, True])
 def test_a_model_with_chunks_that_drops_position_ids(boundaries):
     changes = {"num_hidden_layers": 1, "layer_types": ["chunked_attention"], "moe_layers": []}
     eager, ours = pair("llama4_text", **changes)
     rows = examples([9, 20, 7])
     batch = flattened(rows, return_flash_attn_kwargs=boundaries)
-    if not closures._TRACEABLE:
+    if not tracing.TRACES_CLOSURES:
         with pytest.raises(RuntimeError, match="cannot read this chunked mask"):
             torch.compile(ours, backend="eager", fullgraph=True)(**batch)
         return
@@ -156,7 +212,7 @@ def test_generation_with_a_static_cache_compiles_whole():
             cache.reset()
             with (
                 torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
-                mock.patch.object(plan, "cut", wraps=plan.cut) as cut,
+                mock.patch.object(traced, "cut", wraps=traced.cut) as cut,
             ):
                 tokens.append(model.generate(**batch, past_key_values=cache, max_new_tokens=6))
         assert torch.equal(*tokens)

@@ -48,6 +48,10 @@ BAD_ARGUMENTS = [
     ({"window_size": (1.5, 0)}, TypeError, "window_size[0] is 1.5"),
     ({"softmax_scale": float("nan")}, ValueError, "softmax_scale is nan"),
     ({"softmax_scale": torch.tensor(1.0)}, TypeError, "softmax_scale is tensor"),
+    ({"softcap": False}, TypeError, "softcap is False"),
+    ({"softcap": [1.0]}, TypeError, "softcap is [1.0]"),
+    ({"return_lse": 0.0}, TypeError, "return_lse is 0.0"),
+    ({"v": None}, TypeError, "v is a NoneType"),
     ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
     ({"softcap": float("inf")}, ValueError, "softcap is inf"),
     ({"dropout_p": 1.0}, ValueError, "dropout_p is 1.0"),
@@ -71,6 +75,7 @@ BAD_BOUNDARIES = [
 
 @pytest.mark.parametrize(("changes", "kind", "words"), BAD_ARGUMENTS)
 def test_bad_argument(changes, kind, words):
+    call()  # a launch that is ready for a like call must not let it through
     with pytest.raises(kind, match=re.escape(words)):
         call(**changes)
 

@@ -16,7 +16,7 @@ import torch
 
 from tests import ROOT
 from tests.models import exercises, save_with_tokenizer, tiny
-from varattn import backends
+from varattn.backends.launch import Launch
 from varattn.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -47,16 +47,19 @@ def test_recipes_in_python(recipes, monkeypatch):
     start, *others = re.findall(r"```python\n(.*?)```", recipes, re.S)
     assert len(others) >= 5
     for recipe in others:
-        with mock.patch.object(backends, "choose", wraps=backends.choose) as kernel:
+        with mock.patch.object(Launch, "forward", autospec=True, side_effect=Launch.forward) as spy:
             exec(start + recipe, {})
-        assert kernel.called, recipe
+        assert spy.called, recipe
 
 
 def test_the_readmes_example(recipes):
     """Its token ids are SmolLM2's, so the tiny model gets as many."""
     tiny("llama", vocab_size=49152).save_pretrained("HuggingFaceTB/SmolLM2-135M")
     exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1], names := {})
-    assert all(weight.grad is not None for weight in names["model"].parameters())
+    model, eager = names["model"], tiny("llama", vocab_size=49152).cpu()
+    examples = [torch.tensor([ids]) for ids in ([504, 2644, 2643], [28120, 905])]
+    sum(eager(ids, labels=ids, num_items_in_batch=3).loss for ids in examples).backward()
+    torch.testing.assert_close(*([x.grad for x in one.parameters()] for one in (model, eager)))
 
 
 def test_every_command_in_the_manual_parses(monkeypatch):

@@ -1,23 +1,28 @@
 """What the Triton kernels compile to, and the standard that they must meet."""
 
 import argparse
+import contextlib
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 
 from tools.compiled import work
-from tools.compiled.machine_code import inspect_launch, loop_cells
+from tools.compiled.machine_code import Report, inspect_launch, loop_cells
+from tools.compiled.occupancy import resident_blocks
 from tools.gpusim.driver import CARDS, UNKNOWN_CARD, StandInDriver, active
 from varattn.backends.call import UNBOUNDED, Gradients, Outputs, Upstream
-from varattn.backends.triton.launch import Launcher
+from varattn.backends.triton import compiler
+from varattn.backends.triton.launch import Backward, Forward
+from varattn.backends.triton.shapes import tile_class
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class
 from varattn.cli.console import progress, table
 from varattn.cli.workloads import draw_lengths
-from varattn.plan.checks import Options, describe_call
+from varattn.plan.describe import describe_batch, describe_call
 
 TARGETS = [arch for arch in CARDS if arch != "sm_75"]
 _PACK = 16  # sequences a call, which decides the tile class
@@ -29,7 +34,8 @@ class Compiled(NamedTuple):
     kernel: str
     wanted: Tile
     used: Tile
-    report: Any
+    report: Report
+    blocks: int  # that a multiprocessor holds at once
 
 
 def tile_classes(arch: str) -> list[TileClass]:
@@ -48,39 +54,45 @@ def compile_class(kind: TileClass, features: bool, group: int = 4) -> Iterator[C
     tokens = 4096 if kind.length == "long" else 64
     dtype = torch.bfloat16 if kind.precision == "half" else torch.float32
     q, k = (torch.empty(tokens, h, kind.head_size, dtype=dtype) for h in (2 * group, 2))
-    cu, sinks, options = torch.tensor([0, tokens], dtype=torch.int32), None, Options()
+    cu = torch.tensor([0, tokens], dtype=torch.int32)
+    call = describe_call(describe_batch(cu, tokens, causal=True), q, k, k)
     if features:
-        sinks, slopes = torch.zeros(2 * group), torch.zeros(1, 2 * group)
-        options = Options(cu, None, cu[1:], cu[1:], (2048, 0), 30.0, slopes, 0.1)
-    call = describe_call(q, k, k, cu, tokens, True, None, sinks, options)
+        batch = describe_batch(cu, tokens, cu, None, cu[1:], cu[1:], True, (2048, 0))
+        slopes, sinks = torch.zeros(1, 2 * group), torch.zeros(2 * group)
+        call = describe_call(batch, q, k, k, slopes, sinks, softcap=30.0, dropout_p=0.1)
     outputs, grads = Outputs.empty(call), Gradients.empty(call)
     upstream = Upstream(q, outputs.lse if features else None, outputs.out, outputs.stats)
 
+    with (
+        active(StandInDriver(kind.arch, multiprocessors=1)) as driver,
+        _float32_products("tf32" if kind.precision == "tf32" else "ieee"),
+        mock.patch.object(compiler, "compile_ahead"),
+    ):
+        forward, backward = Forward(call), Backward(call, upstream)
+        if (found := tile_class(forward.shape, forward.length)) != kind:
+            raise RuntimeError(f"a call meant for {kind} is of {found}")
+        forward.run(call, outputs)
+        backward.run(call, upstream, grads)
+    kernels = [forward.kernel, backward.dq_launches[0][0], *(x[0] for x in backward.dkv_launches)]
+    names = ["forward", "dq", *(["dkv"] if len(kernels) == 3 else ["dv", "dk"])]
+    for i, (name, kernel, launch) in enumerate(zip(names, kernels, driver.launches, strict=True)):
+        wanted, report = forward.tiles[min(i, 2)], inspect_launch(launch)
+        blocks = resident_blocks(kind.arch, launch.metadata, report.registers)
+        yield Compiled(kind, features, name, wanted, kernel.tile, report, blocks)
+
+
+@contextlib.contextmanager
+def _float32_products(precision: str) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    with active(StandInDriver(kind.arch, multiprocessors=1)) as driver:
-        try:
-            matmul.fp32_precision = "tf32" if kind.precision == "tf32" else "ieee"
-            launcher = Launcher(call)
-        finally:
-            matmul.fp32_precision = before
-        if launcher.family.tile_class != kind:
-            raise RuntimeError(f"a call meant for {kind} is of {launcher.family.tile_class}")
-        used = (
-            launcher.forward(outputs),
-            launcher.dq(upstream, grads),
-            launcher.dkv(upstream, grads),
-        )
-    names = ["forward", "dq", *(["dkv"] if used[2].launches == 1 else ["dv", "dk"])]
-    for i, (name, launch) in enumerate(zip(names, driver.launches, strict=True)):
-        which = min(i, 2)
-        yield Compiled(
-            kind, features, name, launcher.tiles[which], used[which], inspect_launch(launch)
-        )
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def faults(one: Compiled) -> list[str]:
-    """Every row must fit. Plain 16-bit attention at 64 and 128 must have clean main loops too."""
+    """Every row must fit. Plain 16-bit attention at 64 and 128 must meet the table's claims too."""
     found = [] if one.used == one.wanted else ["does not fit"]
     kind, loops = one.kind, one.report.loops
     known = kind.arch != UNKNOWN_CARD
@@ -92,18 +104,24 @@ def faults(one: Compiled) -> list[str]:
         found.append("loads are not pipelined")
     if any(loop.spills for loop in loops):
         found.append("spills")
+    if _has_short_row(kind) and one.blocks < 2:
+        found.append("no room for a second block")
     return found
+
+
+def _has_short_row(kind: TileClass) -> bool:
+    return kind.length == "short" and choose(kind) != choose(kind._replace(length="long"))
 
 
 def _code_rows(one: Compiled) -> Iterator[list[str]]:
     kind, report = one.kind, one.report
     shared = choose(kind._replace(length="short")) == choose(kind._replace(length="long"))
-    for loop in report.loops or [None]:
+    for loop in report.loops if report.loops else (None,):
         yield [
             *(kind.arch, kind.precision, str(kind.head_size), "any" if shared else kind.length),
             *("all" if one.features else "causal", one.kernel),
             "{}x{}/{}/{}".format(*one.used),
-            *(str(report.registers), f"{report.shared_memory / 1024:.0f}"),
+            *(str(report.registers), f"{report.shared_memory / 1024:.0f}", str(one.blocks)),
             *loop_cells(loop),
             ", ".join(faults(one)),
         ]
@@ -138,11 +156,9 @@ def print_tables(targets: list[str], options: argparse.Namespace) -> bool:
         compiled += compile_class(*job, options.group)
         progress(done, len(jobs), "tile classes compiled")
     header = ["card", "precision", "D", "length", "features", "kernel", "tile", "registers"]
-    header += ["shared KB", "spills", "instructions", "matrix", "ratio", "faults"]
+    header += ["shared KB", "blocks", "spills", "instructions", "matrix", "ratio", "faults"]
     print(f"Triton {triton.__version__}, {options.group} query heads a key head. A tile is rows x")
-    print(
-        "keys / warps / stages. Counts are for a main-loop iteration off the mask's edge.\n"
-    )
+    print("keys / warps / stages. Counts are for a main-loop iteration off the mask's edge.\n")
     print(table([header, *(row for one in compiled for row in _code_rows(one))], left=7))
 
     workloads = {name: draw_lengths(name, 1000) for name in ("p3", "gsm8k")}

@@ -10,7 +10,8 @@ import ctypes
 import functools
 import threading
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch
 from cuda.bindings import driver as real
 from cuda.bindings.driver import CUresult
 
+from tools.gpusim import fresh_launches
 from tools.gpusim.driver import CARDS
 from tools.gpusim.memory import Bounds
 from tools.gpusim.ptx import parsed, run_grid
@@ -26,6 +28,7 @@ from varattn.backends.cuda import compiler, driver, launch, placement
 OK = CUresult.CUDA_SUCCESS
 _RELAXED = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _MOST_STATIC_SHARED = 48 * 1024
+Answer = tuple[Any, ...]  # a return code and then the results, as NVIDIA's bindings give them
 
 
 class Kernel(NamedTuple):
@@ -36,16 +39,16 @@ class Kernel(NamedTuple):
 
 class Launch(NamedTuple):
     name: str
-    grid: tuple
+    grid: tuple[int, int, int]
     binary: bytes
     device: int
     stream: int
-    counts: collections.Counter  # of bytes, FLOPs and conflicts, if the kernel ran
+    counts: collections.Counter[str]  # of bytes, FLOPs and conflicts, if the kernel ran
 
 
 class _Thread(threading.local):
-    def __init__(self):
-        self.contexts = []  # a new thread has none
+    def __init__(self) -> None:
+        self.contexts: list[int] = []  # a new thread has none
         self.capture_mode = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
@@ -54,55 +57,68 @@ class CudaDriver:
 
     CUdevice_attribute, CUstreamCaptureMode = real.CUdevice_attribute, real.CUstreamCaptureMode
 
-    def __init__(self, arch, multiprocessors=None):
+    def __init__(self, arch: str, multiprocessors: int | None = None) -> None:
         self.arch = int(arch[3:])
         self.multiprocessors = multiprocessors or CARDS[arch][1]
         self.thread, self.started = _Thread(), False
-        self.modules, self.kernels, self.launches = [], [], []
-        self.tensors = weakref.WeakValueDictionary()  # those whose addresses were taken, by id
-        self.device, self.streams = 0, [0, 0]  # where torch would have its tensors and its work
-        self.graph = None  # a list while a graph is captured
-        self.edit = lambda name, ptx: ptx  # for planting faults
-        self.choose_blocks = lambda count: None
+        self.modules: list[tuple[bytes, int]] = []
+        self.kernels: list[Kernel] = []
+        self.launches: list[Launch] = []
+        # The tensors whose addresses were taken, by id.
+        self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._device, self.streams = 0, [0, 0]  # where torch would have its tensors and its work
+        self.graph: list[Callable[[], None]] | None = None  # a list while a graph is captured
+        self.edit: Callable[[str, str], str] = lambda name, ptx: ptx  # for planting faults
+        self.choose_blocks: Callable[[int], Sequence[int] | None] = lambda count: None
 
-    def cuInit(self, flags):
+    @property
+    def device(self) -> int:
+        return self._device
+
+    @device.setter
+    def device(self, index: int) -> None:
+        """A tensor on another card would have another `device`, and so another launch."""
+        with fresh_launches():
+            self._device = index
+
+    def cuInit(self, flags: int) -> Answer:
         self.started = True
         return (OK,)
 
-    def cuDeviceGet(self, index):
+    def cuDeviceGet(self, index: int) -> Answer:
         if not self.started:
             return CUresult.CUDA_ERROR_NOT_INITIALIZED, None
         return (OK, index) if index in (0, 1) else (CUresult.CUDA_ERROR_INVALID_DEVICE, None)
 
-    def cuDeviceGetAttribute(self, attribute, device):
+    def cuDeviceGetAttribute(self, attribute: Any, device: int) -> Answer:
         name = self.CUdevice_attribute(attribute).name.rpartition("_")[2]
         major, minor = divmod(self.arch, 10)
         return OK, {"MAJOR": major, "MINOR": minor, "COUNT": self.multiprocessors}[name]
 
-    def cuDevicePrimaryCtxRetain(self, device):
+    def cuDevicePrimaryCtxRetain(self, device: int) -> Answer:
         return OK, device + 1
 
-    def cuCtxGetCurrent(self):
+    def cuCtxGetCurrent(self) -> Answer:
         return OK, self.context
 
-    def cuCtxPushCurrent(self, context):
+    def cuCtxPushCurrent(self, context: int) -> Answer:
         self.thread.contexts.append(context)
         return (OK,)
 
-    def cuCtxPopCurrent(self):
+    def cuCtxPopCurrent(self) -> Answer:
         if not self.context:
             return CUresult.CUDA_ERROR_INVALID_CONTEXT, None
         return OK, self.thread.contexts.pop()
 
     @property
-    def context(self):
+    def context(self) -> int:
         return self.thread.contexts[-1] if self.thread.contexts else 0
 
-    def cuThreadExchangeStreamCaptureMode(self, mode):
+    def cuThreadExchangeStreamCaptureMode(self, mode: Any) -> Answer:
         before, self.thread.capture_mode = self.thread.capture_mode, mode
         return OK, before
 
-    def cuModuleLoadData(self, image):
+    def cuModuleLoadData(self, image: bytes) -> Answer:
         if not self.context:
             return CUresult.CUDA_ERROR_INVALID_CONTEXT, None
         if self.graph is not None and self.thread.capture_mode != _RELAXED:
@@ -110,20 +126,33 @@ class CudaDriver:
         self.modules.append((image, self.context))
         return OK, len(self.modules)
 
-    def cuModuleGetFunction(self, module, name):
+    def cuModuleGetFunction(self, module: int, name: bytes) -> Answer:
         image, context = self.modules[module - 1]
         if name not in image:
             return CUresult.CUDA_ERROR_NOT_FOUND, None
         self.kernels.append(Kernel(name.decode(), image, context))
         return OK, len(self.kernels)
 
-    def cuLaunchKernel(self, handle, x, y, z, threads, ty, tz, shared, stream, arguments, extra):
+    def cuLaunchKernel(
+        self,
+        handle: int,
+        x: int,
+        y: int,
+        z: int,
+        threads: int,
+        ty: int,
+        tz: int,
+        shared: int,
+        stream: int,
+        arguments: int,
+        extra: int,
+    ) -> Answer:
         kernel = self.kernels[handle - 1]
         if self.context != kernel.context:
             return (CUresult.CUDA_ERROR_INVALID_HANDLE,)
         if not (0 < x < 2**31 and 0 < y < 2**16 and z == ty == tz == 1) or extra:
             return (CUresult.CUDA_ERROR_INVALID_VALUE,)
-        counts = collections.Counter()
+        counts: collections.Counter[str] = collections.Counter()
         note = Launch(kernel.name, (x, y, z), kernel.image, self.context - 1, stream, counts)
         self.launches.append(note)
         if kernel.image.startswith(b"\x7fELF"):
@@ -143,23 +172,33 @@ class CudaDriver:
             self.graph.append(work)
         return (OK,)
 
-    def _bounds(self, arguments):
+    def _bounds(self, arguments: bytes) -> Bounds:
         """A kernel may touch the tensors that are still alive and that its arguments point to."""
         words = set(np.frombuffer(arguments, "u8").tolist())
         return Bounds([x for x in list(self.tensors.values()) if x.data_ptr() in words])
 
 
 @contextlib.contextmanager
-def attached(stand_in, runs=True, api=None):
+def attached(stand_in: CudaDriver, runs: bool = True, api: Any = None) -> Iterator[CudaDriver]:
     """Make CPU tensors look to the CUDA backend as if they were on the stand-in's card.
 
     If kernels are to run, NVRTC stops at PTX. The launcher calls `api`, if one is given.
     """
 
-    def data_ptr(tensor):
+    def data_ptr(tensor: torch.Tensor) -> int:
         stand_in.tensors[id(tensor)] = tensor
         return torch._C.TensorBase.data_ptr(tensor)
 
+    with (
+        in_place_of_the_driver(stand_in, api),
+        mock.patch.object(torch.Tensor, "data_ptr", data_ptr),
+        as_ptx(stand_in.arch) if runs else fresh_launches(),
+    ):
+        yield stand_in
+
+
+@contextlib.contextmanager
+def in_place_of_the_driver(stand_in: CudaDriver, api: Any = None) -> Iterator[None]:
     with (
         mock.patch.object(driver, "api", api or stand_in),
         mock.patch.object(launch, "_gpu_at", functools.cache(driver.Gpu)),
@@ -169,18 +208,19 @@ def attached(stand_in, runs=True, api=None):
             device_index=lambda x: stand_in.device,
             current_stream=lambda index: stand_in.streams[index],
         ),
-        mock.patch.object(torch.Tensor, "data_ptr", data_ptr),
-        as_ptx(stand_in.arch) if runs else contextlib.nullcontext(),
     ):
-        yield stand_in
+        yield
 
 
 @contextlib.contextmanager
-def as_ptx(arch):
+def as_ptx(arch: int) -> Iterator[None]:
     """Compile to this architecture's PTX, which a real card of that or a later one runs too."""
     launch._loaded.cache_clear()
     try:
-        with mock.patch.object(compiler, "target_for", return_value=f"compute_{arch}"):
+        with (
+            mock.patch.object(compiler, "target_for", return_value=f"compute_{arch}"),
+            fresh_launches(),
+        ):
             yield
     finally:
         launch._loaded.cache_clear()

@@ -10,6 +10,8 @@ import functools
 import inspect
 import itertools
 import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -26,22 +28,53 @@ _load, _store = _Builder.create_masked_load, _Builder.create_masked_store
 _dot, _cast, _binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
 
 
+class _Uncompiled:
+    """Takes the place of the compiled kernel that `warmup` returns."""
+
+    function = packed_metadata = None
+
+    def __init__(self, launch: Callable[..., None], examples: tuple[Any, ...]) -> None:
+        self._launch, self._examples = launch, examples
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        def launch(*args: Any, stream: int) -> None:
+            # The launcher passes plain tuples, and the kernel reads the examples' field names.
+            named = [
+                example._make(x) if hasattr(example, "_make") else x
+                for example, x in zip(self._examples, args, strict=True)
+            ]
+            self._launch(grid, *named)
+
+        return launch
+
+    def run(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+        _function, _metadata, _description, _enter_hook, _exit_hook, *args = rest
+        self[x, y, z](*args, stream=stream)
+
+
 class Interpreter:
     """Records each launch as (kernel name, grid, counts of bytes and FLOPs)."""
 
-    def __init__(self, choose_programs):
+    def __init__(self, choose_programs: Callable[[int], Iterable[int]]) -> None:
         self.choose_programs = choose_programs
-        self.launches = []
+        self.launches: list[tuple[str, tuple[int, ...], collections.Counter[str]]] = []
 
-    def launch(self, kernel, *args, grid, warmup, **kwargs):
-        kwargs = {name: x for name, x in kwargs.items() if name in kernel.arg_names}
+    def run(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """Takes the place of `JITFunction.run`."""
+        if warmup:
+            return _Uncompiled(functools.partial(self.launch, kernel), args)
+        keywords = {name: x for name, x in kwargs.items() if name in kernel.arg_names}
+        return self.launch(kernel, grid, *args, **keywords)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
         given = inspect.getcallargs(kernel.fn, *args, **kwargs)
         values = {
             p.name: given[p.name] if p.is_constexpr else _wrap(given[p.name]) for p in kernel.params
         }
         grid = (*grid, 1, 1)[:3]
-        self.bounds, self.counts = Bounds(list(given.values())), collections.Counter()
-        if given:  # not the backend's trial launch
+        self.bounds = Bounds.of_triton_kernel(given)
+        self.counts: collections.Counter[str] = collections.Counter()
+        if given:  # not the backend's probe
             self.launches.append((kernel.fn.__name__, grid, self.counts))
         builder, body = stock.interpreter_builder, _rewritten(kernel.fn)
         builder.set_grid_dim(*grid)
@@ -56,7 +89,7 @@ class Interpreter:
         finally:
             scope.restore()
 
-    def watch(self, kind, pointers, mask):
+    def watch(self, kind: str, pointers: Any, mask: Any) -> None:
         width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         for group in self.bounds.by_tensor(addresses) if kind == "load" else [slice(None)]:
@@ -65,11 +98,13 @@ class Interpreter:
 
 
 @contextlib.contextmanager
-def interpreted(arch="sm_80", choose_programs=range, **card):
+def interpreted(
+    arch: str = "sm_80", choose_programs: Callable[[int], Iterable[int]] = range, **card: int
+) -> Iterator[Interpreter]:
     """Run `@triton.jit` kernels on CPU tensors, with the tiles that `arch` would get."""
     run = Interpreter(choose_programs)
 
-    def watched_load(builder, pointers, mask, other, *rest):
+    def watched_load(builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
         run.watch("load", pointers, mask)
         if other is None:
             dtype = pointers.get_element_ty()
@@ -77,25 +112,25 @@ def interpreted(arch="sm_80", choose_programs=range, **card):
             other = _Handle(ones.view(stock._get_np_dtype(dtype)), dtype)  # NaN, as a float
         return _load(builder, pointers, mask, other, *rest)
 
-    def watched_store(builder, pointers, value, mask, *rest):
+    def watched_store(builder: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         run.watch("store", pointers, mask)
         return _store(builder, pointers, value, mask, *rest)
 
-    def counted_dot(builder, a, b, *rest):
+    def counted_dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
         run.counts["flops"] += 2 * a.data.size * b.data.shape[-1]
         return _dot(builder, _widen(a), _widen(b), *rest)
 
-    def mended_cast(builder, x, to):
+    def mended_cast(builder: Any, x: Any, to: Any) -> Any:
         if to.scalar == tl.bfloat16:
             return _to_bfloat16(_widen(x).data)
         return _cast(builder, _widen(x), to)
 
-    def mended_binary(builder, a, b, operation):
+    def mended_binary(builder: Any, a: Any, b: Any, operation: Any) -> Any:
         result = _binary(builder, _widen(a), _widen(b), operation)
         narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
         return _to_bfloat16(result.data) if narrow else result
 
-    def fused(builder, a, b, c):
+    def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
         exact = a.data.astype(np.float64) * b.data + c.data
         return _Handle(exact.astype(c.data.dtype), c.dtype.scalar)
 
@@ -103,7 +138,7 @@ def interpreted(arch="sm_80", choose_programs=range, **card):
         active(StandInDriver(arch, **card)),
         mock.patch.multiple(
             triton.JITFunction,
-            run=lambda kernel, *args, **kwargs: run.launch(kernel, *args, **kwargs),
+            run=lambda kernel, *args, **kwargs: run.run(kernel, *args, **kwargs),
             __call__=lambda helper, *args, **kw: _rewritten(helper.fn)(*map(_unwrap, args), **kw),
         ),
         mock.patch.multiple(
@@ -122,13 +157,13 @@ def interpreted(arch="sm_80", choose_programs=range, **card):
 
 
 @functools.cache
-def _rewritten(function):
+def _rewritten(function: types.FunctionType) -> Callable[..., Any]:
     """The interpreter's form of a function. It gets its own globals, which rewriting adds to."""
     copy = types.FunctionType(function.__code__, dict(function.__globals__), function.__name__)
     return stock.FunctionRewriter(copy).rewrite_ast()
 
 
-def _wrap(value):
+def _wrap(value: Any) -> Any:
     """A kernel argument as the compiled kernel sees it: a float is a float32."""
     if isinstance(value, tuple):
         items = map(_wrap, value)
@@ -138,17 +173,17 @@ def _wrap(value):
     return stock._implicit_cvt(value)
 
 
-def _unwrap(value):
+def _unwrap(value: Any) -> Any:
     """The compiler looks through a constexpr for an attribute; the interpreter does not."""
     return value.value if isinstance(value, tl.constexpr) else value
 
 
-def _widen(x):
+def _widen(x: Any) -> Any:
     if x.dtype.scalar != tl.bfloat16:
         return x
     return _Handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _to_bfloat16(values):
+def _to_bfloat16(values: Any) -> Any:
     rounded = torch.from_numpy(np.array(values, np.float32)).bfloat16()
     return _Handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)

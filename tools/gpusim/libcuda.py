@@ -1,8 +1,15 @@
 """A libcuda.so.1 whose functions are a stand-in driver's, with the C signatures of cuda.h."""
 
 import ctypes
+import re
 import subprocess
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from tools.gpusim.cuda_driver import CudaDriver
 
 _SOURCE = """
 void* (*look_up)(const char*);
@@ -10,9 +17,19 @@ int cuGetProcAddress_v2(const char* name, void** found, int version, long flags,
   *found = look_up ? look_up(name) : 0;
   return 0;
 }
+
+/* Triton's launcher links to the driver's functions by name. */
+void (*on_launch)(void* configuration, void* function, void** parameters);
+int cuLaunchKernelEx(void* configuration, void* function, void** parameters, void** extra) {
+  on_launch(configuration, function, parameters);
+  return 0;
+}
+int cuCtxGetCurrent(void** context) { *context = (void*)1; return 0; }
+int cuPointerGetAttribute(void** found, int which, void* address) { *found = address; return 0; }
 """
+_UNSUPPORTED = 801  # CUDA_ERROR_NOT_SUPPORTED
 # What each function writes through its first argument, if anything, and what it takes after that.
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (None, c_uint),
     "cuDeviceGet": (c_int, c_int),
     "cuDeviceGetAttribute": (c_int, c_int, c_int),
@@ -25,30 +42,39 @@ _SIGNATURES = {
     "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
     "cuLaunchKernel": (None, c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
 }
-_kept = []
+_kept: list[Any] = []
 
 
-def build(folder):
+def build(folder: Path) -> Path:
     """Preload it, so that it hides a real driver."""
     path = folder / "libcuda.so.1"
-    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, "-xc", "-"]
-    subprocess.run(command, input=_SOURCE, text=True, check=True)
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", str(path), "-xc", "-"]
+    unused = (f"int {name}() {{ return {_UNSUPPORTED}; }}\n" for name in _linked_by_triton())
+    subprocess.run(command, input=_SOURCE + "".join(unused), text=True, check=True)
     return path
 
 
-def serve(stand_in, path):
+def _linked_by_triton() -> set[str]:
+    """The other driver functions in Triton's C code. They must exist, but a launch calls none."""
+    folder = Path(triton.__file__).parent / "backends" / "nvidia"
+    text = "".join((folder / name).read_text() for name in ("driver.c", "driver.py"))
+    names = set(re.findall(r"\bcu[A-Z]\w+", text))
+    return (names | {f"{name}_v2" for name in names}) - set(re.findall(r"cu[A-Z]\w+", _SOURCE))
+
+
+def serve(stand_in: CudaDriver, path: str) -> None:
     functions = {name.encode(): _in_c(stand_in, name) for name in _SIGNATURES}
     look_up = ctypes.CFUNCTYPE(c_void_p, c_char_p)(lambda name: _address(functions.get(name)))
     c_void_p.in_dll(ctypes.CDLL(path), "look_up").value = _address(look_up)
     _kept.append(look_up)
 
 
-def _in_c(stand_in, name):
+def _in_c(stand_in: CudaDriver, name: str) -> Any:
     method, (result, *arguments) = getattr(stand_in, name), _SIGNATURES[name]
     if result is None:
         return ctypes.CFUNCTYPE(c_int, *arguments)(lambda *values: int(method(*values)[0]))
 
-    def function(written, *values):
+    def function(written: Any, *values: Any) -> int:
         code, value = method(written[0]) if "Exchange" in name else method(*values)
         written[0] = int(value or 0)
         return int(code)
@@ -56,5 +82,5 @@ def _in_c(stand_in, name):
     return ctypes.CFUNCTYPE(c_int, POINTER(result), *arguments)(function)
 
 
-def _address(function):
+def _address(function: Any) -> int | None:
     return ctypes.cast(function, c_void_p).value

@@ -2,12 +2,17 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Addresses = NDArray[Any]
 
 
-def leaves(value):
+def leaves(value: Any) -> Iterator[Any]:
     """The values inside nested tuples, in order."""
     if isinstance(value, (tuple, list)):
         for item in value:
@@ -19,7 +24,7 @@ def leaves(value):
 class Footprint:
     """One tensor's bytes. A gap between its rows or heads is outside it."""
 
-    def __init__(self, tensor):
+    def __init__(self, tensor: Tensor) -> None:
         size = tensor.element_size()
         dims = [(s * size, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True)]
         self.dims = sorted(((s, n) for s, n in dims if s and n > 1), reverse=True)
@@ -30,12 +35,11 @@ class Footprint:
         self.stop = self.start + sum(s * (n - 1) for s, n in self.dims) + self.run
 
     @functools.cached_property
-    def bytes(self):
-        return np.frombuffer(
-            (ctypes.c_ubyte * (self.stop - self.start)).from_address(self.start), "u1"
-        )
+    def bytes(self) -> NDArray[np.uint8]:
+        memory = (ctypes.c_ubyte * (self.stop - self.start)).from_address(self.start)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
-    def holds(self, addresses, width):
+    def holds(self, addresses: Addresses, width: int) -> NDArray[np.bool_]:
         offsets = addresses - self.start
         for stride, count in self.dims:
             offsets = offsets - np.minimum(offsets // stride, count - 1) * stride
@@ -43,25 +47,29 @@ class Footprint:
 
 
 class Bounds:
-    def __init__(self, arguments):
-        tensors = [x for x in leaves(arguments) if isinstance(x, torch.Tensor) and x.numel()]
+    """One access may touch only one tensor, but for a load from the pair `read_together`."""
+
+    def __init__(self, arguments: Sequence[Any], read_together: Sequence[Tensor] = ()) -> None:
+        tensors = [x for x in leaves(arguments) if isinstance(x, Tensor) and x.numel()]
         self.footprints = [Footprint(x) for x in tensors]
+        self.together = sorted(map(Footprint, read_together), key=lambda x: x.start)
 
-    def by_tensor(self, addresses):
-        """Indices of the addresses: all at once, or in two groups if they lie in two tensors.
+    @staticmethod
+    def of_triton_kernel(arguments: dict[str, Any]) -> "Bounds":
+        """The dK/dV kernel's `load_stats` reads `stats` and `deltas` in one load."""
+        together = [arguments["stats"], arguments["deltas"]] if "dk_rows" in arguments else []
+        return Bounds(list(arguments.values()), together)
 
-        `load_stats` reads two at once. A gap must part the groups, so that an overrun of one
-        tensor into its neighbour stays one group, and is caught.
-        """
-        if not addresses.size:
-            return [slice(None)]
-        low, high = int(addresses.min()), int(addresses.max())
-        stop = max((x.stop for x in self.footprints if x.start <= low < x.stop), default=None)
-        if stop is None or high < stop or (addresses == stop).any():
-            return [slice(None)]
-        return [addresses < stop, addresses >= stop]
+    def by_tensor(self, addresses: Addresses) -> list[Any]:
+        """Indices of a load's addresses: all at once, or a group for each of `read_together`."""
+        if self.together and addresses.size:
+            first, second = self.together
+            low, high = int(addresses.min()), int(addresses.max())
+            if first.start <= low < first.stop and second.start <= high < second.stop:
+                return [addresses < second.start, addresses >= second.start]
+        return [slice(None)]
 
-    def check(self, addresses, width, kind):
+    def check(self, addresses: Addresses, width: int, kind: str) -> Footprint | None:
         """The footprint that holds `width` bytes at every address. Raises if none does."""
         if not addresses.size:
             return None

@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-import varattn
 from tools.model_matrix.tiny import CAUSAL, MASKED, tiny_config, tiny_model
+from varattn import ops
 from varattn.cli.console import first_line
 from varattn.hf import attention, support
 
@@ -107,11 +107,10 @@ def _agree(got: Any, want: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _watched() -> Iterator[tuple[list[Any], Any, Any]]:
-    apply = varattn.VarlenAttention.apply
     with (
         warnings.catch_warnings(record=True) as caught,
         mock.patch.object(support, "warned", set()),
-        mock.patch.object(varattn.VarlenAttention, "apply", side_effect=apply) as kernel,
+        mock.patch.object(ops, "attend", wraps=ops.attend) as kernel,
         mock.patch.object(attention, "dense_attention", wraps=attention.dense_attention) as dense,
     ):
         warnings.simplefilter("always")

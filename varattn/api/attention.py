@@ -1,4 +1,4 @@
-"""`varlen_attention` and the autograd Function behind it."""
+"""`varlen_attention` and `VarlenAttention`: a plan, made and called at once."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from varattn import ops
-from varattn.plan.checks import NO_WINDOW, Options, describe_call
+from varattn.plan import Plan
+from varattn.plan.checks import NO_WINDOW
 
 
 class VarlenAttention(torch.autograd.Function):
     """`VarlenAttention.apply(q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale)` gives `out`.
 
-    The arguments are those of `varlen_attention`. Any further ones are private.
+    The arguments are those of `varlen_attention`.
     """
 
     @staticmethod
@@ -25,21 +26,15 @@ class VarlenAttention(torch.autograd.Function):
         max_seqlen: int | Tensor | None = None,
         causal: bool = False,
         softmax_scale: float | None = None,
-        _sinks: Tensor | None = None,
-        _options: Options | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        options = Options() if _options is None else _options
-        call = describe_call(
-            q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale, _sinks, options
-        )
-        out, lse, stats = ops.attend(call)
-        ops.save(ctx, call, out, stats)
-        return (out, lse) if options.return_lse else out
+    ) -> Tensor:
+        plan = Plan(cu_seqlens, max_seqlen, causal=causal)
+        call, launch = plan._prepare(q, k, v, None, None, (softmax_scale, 0.0, 0.0, False))
+        return ops.run_and_save(ctx, call, launch)[0]
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        dq, dk, dv, dsinks = ops.gradients(ctx, dout, dlse)
-        return dq, dk, dv, None, None, None, None, dsinks, None
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        dq, dk, dv, _ = ops.gradients(ctx, dout, None)
+        return dq, dk, dv, None, None, None, None
 
 
 def varlen_attention(
@@ -92,32 +87,25 @@ def varlen_attention(
     Returns:
         The output (Tq, H, Dv), or `(out, lse)` with `return_lse`.
     """
-    options = Options(
-        cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, window_size, softcap, alibi_slopes,
-        dropout_p, return_lse, backend,
-    )  # fmt: skip
-    return apply(q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale, sinks, options)
-
-
-def apply(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-    """`VarlenAttention.apply` with every argument, in a form that torch.compile accepts."""
-    if torch.compiler.is_compiling():
-        # Dynamo refuses one tensor passed to `apply` twice.
-        if k is q and isinstance(k, Tensor):
-            k = k.view_as(k)
-        if (v is k or v is q) and isinstance(v, Tensor):
-            v = v.view_as(v)
-        # Dynamo fails on a dynamic float that two Functions share, unless it is used before them.
-        *others, scale, sinks, options = rest
-        softcap, dropout_p = _touched(options.softcap), _touched(options.dropout_p)
-        rest = (
-            *others,
-            _touched(scale),
-            sinks,
-            options._replace(softcap=softcap, dropout_p=dropout_p),
-        )
-    return VarlenAttention.apply(q, k, v, *rest)
-
-
-def _touched(value: Any) -> Any:
-    return value + 0.0 if isinstance(value, float) else value
+    plan = Plan(
+        cu_seqlens,
+        max_seqlen,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_k=max_seqlen_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        causal=causal,
+        window_size=window_size,
+        backend=backend,
+    )
+    return plan(
+        q,
+        k,
+        v,
+        softmax_scale=softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+    )

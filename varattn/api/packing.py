@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from varattn import tracing
 from varattn.plan.checks import require_integer, require_tensor
 
 
@@ -94,7 +95,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
         )
     if batch < 0 or seqlen < 0:
         raise ValueError(f"batch and seqlen are {batch} and {seqlen}; neither may be negative")
-    readable = indices.is_cpu and not torch.compiler.is_compiling()
+    readable = indices.is_cpu and tracing.values_are_known()
     if readable and ((indices < 0) | (indices >= batch * seqlen)).any():
         raise ValueError(
             f"indices run from {int(indices.min())} to {int(indices.max())}; they must lie within "

@@ -1,4 +1,4 @@
-"""The choice of backend. Each is a module with `why_not`, `forward` and `backward`."""
+"""The choice of backend. Each is a module with the three functions of `Backend`."""
 
 import functools
 import warnings
@@ -7,33 +7,34 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from varattn import internals
 from varattn.backends import cpu, cuda, portable, triton
-from varattn.backends.call import Call, Gradients, Outputs, Upstream
-from varattn.environment import setting
+from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
 
 
 class Backend(Protocol):
     def why_not(self, call: Call) -> str | None:
         """The reason that this backend cannot run the call, with the cure; None if it can."""
 
-    def forward(self, call: Call, outputs: Outputs) -> None:
-        """Write every element of `outputs`."""
+    def prepare_forward(self, call: Call) -> ForwardPass:
+        """The pass for every call with this one's scalars, shapes, strides and alignment."""
 
-    def backward(self, call: Call, upstream: Upstream, grads: Gradients) -> None:
-        """Write every element of `grads`."""
+    def prepare_backward(self, call: Call, upstream: Upstream) -> BackwardPass:
+        """The same for the backward."""
 
 
 BACKENDS: dict[str, Backend] = {"triton": triton, "cuda": cuda, "cpu": cpu, "torch": portable}
 
+default_name = internals.environment_variable("VARATTN_BACKEND")
 _warned: set[str] = set()
 
 
-def choose(call: Call) -> Backend:
-    """The backend that the call or the environment names, or else the fastest that fits."""
+def choose(call: Call, default: str) -> Backend:
+    """The backend that the call names, or `default_name()` does, or else the fastest that fits."""
     if call.backend is not None:
         return _named("backend", call.backend, call)
-    if name := setting("VARATTN_BACKEND"):
-        return _named("VARATTN_BACKEND", name, call)
+    if default:
+        return _named("VARATTN_BACKEND", default, call)
 
     passed_over = ""
     for name in kernels_for(call.q):
@@ -54,7 +55,9 @@ def choose(call: Call) -> Backend:
     return BACKENDS[name]
 
 
-def name_of(backend: Backend) -> str:
+def chosen_name(call: Call) -> str:
+    """The name of the backend that this call would get now."""
+    backend = choose(call, default_name())
     return next(name for name, known in BACKENDS.items() if known is backend)
 
 

@@ -4,55 +4,73 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from varattn.backends.call import Call
-from varattn.environment import setting
+from varattn import internals
+from varattn.backends.call import Batch, Call
 
 Indices = NDArray[np.int64]
+
+_check_setting = internals.environment_variable("VARATTN_CHECK")
 
 
 def may_read(boundaries: Tensor) -> bool:
     """On the CPU a look is free. Elsewhere it stalls the device, so the user must ask for it."""
-    value = setting("VARATTN_CHECK")
+    value = _check_setting()
     if value not in ("", "0", "1"):
         raise ValueError(f"VARATTN_CHECK is {value!r}; it must be 0 or 1")
     return value == "1" or boundaries.is_cpu
 
 
-def read_boundaries(name: str, cu_seqlens: Tensor, rows: int) -> Indices:
-    """The boundaries as an array, checked against a tensor of `rows` rows."""
+def read_boundaries(name: str, cu_seqlens: Tensor) -> Indices:
+    """The boundaries as an array. They start at 0 or later, and never decrease."""
     cu = cu_seqlens.cpu().numpy().astype(np.int64, copy=False)
     falls = cu[1:] < cu[:-1]
-    if falls.any():
-        at = int(falls.argmax())
+    at = falls.tobytes().find(1)  # on a short array, several times as fast as any()
+    if at >= 0:
         raise ValueError(
             f"{name} falls from {cu[at]} to {cu[at + 1]} at entry {at + 1}; it must not decrease"
         )
     if cu[0] < 0:
         raise ValueError(f"{name} starts at {cu[0]}; it must not be negative")
-    if cu[-1] > rows:
-        raise ValueError(f"{name} ends at {cu[-1]}; it must not pass the {rows} rows given")
     return cu
 
 
-def read_sequences(call: Call) -> tuple[Indices, Indices, Indices, Indices]:
-    """Each sequence's first query, query count, first key and key count."""
-    cu_q = read_boundaries("cu_seqlens", call.cu_q, call.q.shape[0])
-    keys, shared = call.k.shape[0], call.cu_k is call.cu_q
-    name = "cu_seqlens (also the keys')" if shared else "cu_seqlens_k"
-    cu_k = cu_q if shared and cu_q[-1] <= keys else read_boundaries(name, call.cu_k, keys)
-    return (
-        cu_q[:-1],
-        _lengths("seqused_q", cu_q, call.used_q),
-        cu_k[:-1],
-        _lengths("seqused_k", cu_k, call.used_k),
-    )
+def require_within(name: str, cu: Indices, rows: int) -> None:
+    if cu[-1] > rows:
+        raise ValueError(f"{name} ends at {cu[-1]}; it must not pass the {rows} rows given")
 
 
-def _lengths(name: str, cu: Indices, seqused: Tensor | None) -> Indices:
-    slots = cu[1:] - cu[:-1]
+class Sequences:
+    """A batch's boundaries on the host, checked in all that does not depend on q and k."""
+
+    def __init__(self, batch: Batch | Call) -> None:
+        self.cu_q = self.cu_k = read_boundaries("cu_seqlens", batch.cu_q)
+        if batch.cu_k is not batch.cu_q:
+            self.cu_k = read_boundaries("cu_seqlens_k", batch.cu_k)
+        self.used_q = _read_used("seqused_q", batch.used_q, self.cu_q)
+        self.used_k = _read_used("seqused_k", batch.used_k, self.cu_k)
+
+    def require_within(self, call: Call) -> None:
+        require_within("cu_seqlens", self.cu_q, call.q.shape[0])
+        name = "cu_seqlens (also the keys')" if self.cu_k is self.cu_q else "cu_seqlens_k"
+        require_within(name, self.cu_k, call.k.shape[0])
+
+    def spans(self) -> tuple[Indices, Indices, Indices, Indices]:
+        """Each sequence's first query, query count, first key and key count."""
+        queries = np.diff(self.cu_q) if self.used_q is None else self.used_q
+        keys = np.diff(self.cu_k) if self.used_k is None else self.used_k
+        return self.cu_q[:-1], queries, self.cu_k[:-1], keys
+
+
+def read_sequences(call: Call) -> Sequences:
+    sequences = Sequences(call)
+    sequences.require_within(call)
+    return sequences
+
+
+def _read_used(name: str, seqused: Tensor | None, cu: Indices) -> Indices | None:
     if seqused is None:
-        return slots
-    used = seqused.cpu().numpy().astype(np.int64, copy=False)
+        return None
+    used, slots = seqused.cpu().numpy().astype(np.int64, copy=False), cu[1:] - cu[:-1]
     bad = (used < 0) | (used > slots)
     if bad.any():
         at = int(bad.argmax())

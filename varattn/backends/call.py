@@ -1,5 +1,6 @@
 """The description of one attention call: all that passes between the ops and a backend."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,34 +13,50 @@ KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LOG2_E = 1.4426950408889634
 
 
-class Call(NamedTuple):
-    """Checked arguments, in the order of the ops' schema, with the tensors first.
+class Batch(NamedTuple):
+    """The checked arguments that are the same for every layer."""
 
-    By the time that a backend sees a call, its scale is positive, its slopes are (B, H), and its
-    slopes and sinks have been divided by the scale.
+    cu_q: Tensor  # (B + 1,)
+    cu_k: Tensor  # (B + 1,)
+    used_q: Tensor | None  # (B,)
+    used_k: Tensor | None  # (B,)
+    longest_q: int  # hints; 0 when unknown
+    longest_k: int
+    left: int  # the window's sides, from 0 to UNBOUNDED
+    right: int
+    backend: str | None
+
+
+class Call(NamedTuple):
+    """A Batch with one layer's checked arguments, in the order of the ops' schema.
+
+    By the time that a backend sees a call, its scale is positive, and its slopes and sinks are
+    contiguous and have been divided by the scale.
     """
 
     q: Tensor  # (Tq, H, D)
     k: Tensor  # (Tk, Hkv, D)
     v: Tensor  # (Tk, Hkv, Dv)
-    cu_q: Tensor  # (B + 1,)
-    cu_k: Tensor  # (B + 1,)
-    used_q: Tensor | None  # (B,)
-    used_k: Tensor | None  # (B,)
+    cu_q: Tensor
+    cu_k: Tensor
+    used_q: Tensor | None
+    used_k: Tensor | None
     slopes: Tensor | None  # (H,) or (B, H)
     sinks: Tensor | None  # (H,)
     seed: Tensor | None  # (1,) int64, present when dropout_p > 0
-    # For boundaries that torch.compile knows only an upper bound on. The ops apply them.
-    extent: Tensor | None  # (4,) on the host: the true B, both hints, and whether real_k matters
-    real_k: Tensor | None  # (Tk,): false at keys that no query sees. Only "torch" takes it.
-    longest_q: int  # hints; 0 when unknown
+    longest_q: int
     longest_k: int
-    left: int  # 0 to UNBOUNDED
+    left: int
     right: int
     scale: float
     softcap: float
     dropout_p: float
     backend: str | None
+
+    @property
+    def slopes_stride(self) -> int:
+        """Elements from one sequence's slopes to the next one's."""
+        return 0 if self.slopes is None or self.slopes.ndim == 1 else self.slopes.shape[1]
 
     @property
     def group(self) -> int:
@@ -52,7 +69,8 @@ class Call(NamedTuple):
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
 
-TENSOR_FIELDS = Call._fields.index("longest_q")
+# The tensors come first in both.
+INDEX_FIELDS, TENSOR_FIELDS = Batch._fields.index("longest_q"), Call._fields.index("longest_q")
 
 
 class Outputs(NamedTuple):
@@ -70,14 +88,7 @@ class Outputs(NamedTuple):
 
     @staticmethod
     def empty(call: Call) -> "Outputs":
-        q, dtype = call.q, call.sum_dtype
-        tokens, heads, _ = q.shape
-        _, kv_heads, value_size = call.v.shape
-        return Outputs(
-            q.new_empty(tokens, heads, value_size),
-            q.new_empty(heads, tokens, dtype=dtype),
-            q.new_empty(2, kv_heads, tokens, heads // kv_heads, dtype=dtype),
-        )
+        return Allocator(call).outputs(call.q)
 
 
 class Upstream(NamedTuple):
@@ -99,29 +110,60 @@ class Gradients(NamedTuple):
 
     @staticmethod
     def empty(call: Call) -> "Gradients":
-        q, k, v = call.q, call.k, call.v
-        delta = q.new_empty(k.shape[1], q.shape[0], call.group, dtype=call.sum_dtype)
-        return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), delta)
+        return Allocator(call).gradients(call.q)
+
+
+class Allocator:
+    """Allocates the results of calls with one call's shapes, on the device of the q it is given."""
+
+    def __init__(self, call: Call) -> None:
+        (queries, heads, size), (keys, kv_heads, value_size) = call.q.shape, call.v.shape
+        self._sizes = (queries, keys, heads, kv_heads, heads // kv_heads, size, value_size)
+        self._sum_dtype = call.sum_dtype
+
+    def outputs(self, q: Tensor) -> Outputs:
+        queries, _, heads, kv_heads, group, _, value_size = self._sizes
+        lse = q.new_empty(heads, queries, dtype=self._sum_dtype)
+        stats = lse.new_empty(2, kv_heads, queries, group)
+        return Outputs(q.new_empty(queries, heads, value_size), lse, stats)
+
+    def gradients(self, q: Tensor) -> Gradients:
+        queries, keys, heads, kv_heads, group, size, value_size = self._sizes
+        return Gradients(
+            q.new_empty(queries, heads, size),
+            q.new_empty(keys, kv_heads, size),
+            q.new_empty(keys, kv_heads, value_size),
+            q.new_empty(kv_heads, queries, group, dtype=self._sum_dtype),
+        )
+
+
+# A backend's passes. Each writes every element of its last argument.
+ForwardPass = Callable[[Call, Outputs], None]
+BackwardPass = Callable[[Call, Upstream, Gradients], None]
 
 
 def check_sizes(call: Call) -> None:
-    """The checks left for the op: while torch.compile traces, these numbers may be unknown."""
+    """The checks left until a launch: while torch.compile traces, these numbers may be unknown."""
     (tokens, heads, _), (keys, kv_heads, _) = call.q.shape, call.k.shape
-    entries = call.cu_q.numel()
     if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
         raise ValueError(
             f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
             f"each must be at most {MAX_ROWS}. Split the pack"
         )
+    check_batch_sizes(call)
+
+
+def check_batch_sizes(batch: Batch | Call) -> None:
+    entries = batch.cu_q.numel()
     if not 1 <= entries <= MAX_ROWS:
         raise ValueError(
             f"cu_seqlens has {entries} entries; it must have one more than there are sequences, "
             f"and at most {MAX_ROWS}"
         )
-    if call.longest_q < 0 or call.longest_k < 0:
-        name = "max_seqlen" if call.longest_q < 0 else "max_seqlen_k"
+    if batch.longest_q < 0 or batch.longest_k < 0:
+        name = "max_seqlen" if batch.longest_q < 0 else "max_seqlen_k"
         raise ValueError(
-            f"{name} is {min(call.longest_q, call.longest_k)}; it must not be negative"
+            f"{name} is {min(batch.longest_q, batch.longest_k)}; it must not be negative"
         )
 
 

@@ -7,8 +7,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from varattn.backends.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
-from varattn.backends.params import params_of
+from varattn.backends.call import (
+    BackwardPass,
+    Call,
+    ForwardPass,
+    Gradients,
+    Outputs,
+    Upstream,
+    past_kernel_limits,
+)
+from varattn.backends.params import Params, ParamsBuilder
 
 
 def why_not(call: Call) -> str | None:
@@ -24,17 +32,27 @@ def why_not(call: Call) -> str | None:
     return past_kernel_limits(call)
 
 
-def forward(call: Call, outputs: Outputs) -> None:
-    _run(call, outputs.stats, {"out": outputs.out}, {"lse": outputs.lse}, backward=False)
+def prepare_forward(call: Call) -> ForwardPass:
+    return functools.partial(_forward, ParamsBuilder())
 
 
-def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    return functools.partial(_backward, ParamsBuilder())
+
+
+def _forward(build: ParamsBuilder, call: Call, outputs: Outputs) -> None:
+    rows = _dense_rows(q=call.q, k=call.k, v=call.v, out=outputs.out)
+    _run(build(call, outputs.stats, rows, {"lse": outputs.lse}), backward=False)
+
+
+def _backward(build: ParamsBuilder, call: Call, upstream: Upstream, grads: Gradients) -> None:
     dq, dk, dv, delta = grads
-    rows = {"out": upstream.out, "dout": upstream.dout, "dq": dq, "dk": dk, "dv": dv}
+    dout, dlse, out, stats = upstream
+    rows = _dense_rows(q=call.q, k=call.k, v=call.v, out=out, dout=dout, dq=dq, dk=dk, dv=dv)
     for name, grad in (("dk_sum", dk), ("dv_sum", dv)):
         in_place = grad.dtype == torch.float32
         rows[name] = grad if in_place else torch.empty_like(grad, dtype=torch.float32)
-    _run(call, upstream.stats, rows, {"dlse": upstream.dlse, "delta": delta}, backward=True)
+    _run(build(call, stats, rows, {"dlse": dlse, "delta": delta}), backward=True)
 
 
 @functools.cache
@@ -48,19 +66,14 @@ def _extension() -> ModuleType:
     return importlib.import_module("varattn._cpu")
 
 
-def _run(
-    call: Call,
-    stats: Tensor,
-    rows: dict[str, Tensor],
-    arrays: dict[str, Tensor | None],
-    backward: bool,
-) -> None:
-    rows = {"q": call.q, "k": call.k, "v": call.v, **rows}
-    rows = {
+def _dense_rows(**tensors: Tensor) -> dict[str, Tensor]:
+    return {
         name: x if x.stride(2) == 1 else x.clone(memory_format=torch.contiguous_format)
-        for name, x in rows.items()
+        for name, x in tensors.items()
     }
-    params = params_of(call, stats, rows, arrays)
+
+
+def _run(params: Params, backward: bool) -> None:
     # A new Python thread does not inherit OpenMP's thread count, so it is passed in.
     _extension().run(params, backward, instruction_set(), torch.get_num_threads(), _allocate)
 

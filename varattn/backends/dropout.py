@@ -5,7 +5,7 @@
     kept     = mix(row_word ^ key_word) >> 1 >= threshold(p)
 
 Arithmetic is modulo 2^32, and `mix` is MurmurHash3's finaliser. `row` counts from the start of the
-pack and `key` from the start of its sequence. A score element costs one mix; the rest is shared by a tile.
+pack and `key` from the start of its sequence. Only the last mix is done for each score.
 """
 
 from torch import Tensor

@@ -41,47 +41,62 @@ class Params(Structure):
     )
 
 
-def params_of(
-    call: Call, stats: Tensor, rows: dict[str, Tensor], arrays: dict[str, Tensor | None]
-) -> Params:
-    """`rows` and `arrays` go to the fields of their names. The result keeps every tensor alive."""
-    cu_q, used_q = _int32(call.cu_q), _int32(call.used_q)
-    cu_k = cu_q if call.cu_k is call.cu_q else _int32(call.cu_k)
-    used_k = _int32(call.used_k)
+class ParamsBuilder:
+    """Builds the Params of calls that differ only in their tensors' addresses."""
+
+    def __init__(self) -> None:
+        self._template: Params | None = None
+
+    def __call__(
+        self, call: Call, stats: Tensor, rows: dict[str, Tensor], arrays: dict[str, Tensor | None]
+    ) -> Params:
+        """`rows` and `arrays` go to the fields of their names. The result keeps them alive."""
+        if self._template is None:
+            self._template = _without_addresses(call, rows)
+        params = Params.from_buffer_copy(self._template)
+        for name, x in rows.items():
+            getattr(params, name).data = x.data_ptr()
+        arrays = {"slopes": call.slopes, "sinks": call.sinks, "seed": call.seed, **arrays}
+        for name, array in arrays.items():
+            if array is not None:
+                setattr(params, name, array.data_ptr())
+        params.row_max = row_max = stats.data_ptr()
+        params.log_sum = row_max + stats.nbytes // 2
+
+        # Boundaries that need converting are converted each time, as they may have been edited.
+        cu_q = _int32(call.cu_q)
+        cu_k = cu_q if call.cu_k is call.cu_q else _int32(call.cu_k)
+        params.queries.cu, params.keys.cu = cu_q.data_ptr(), cu_k.data_ptr()
+        params.tensors = [cu_q, cu_k, stats, *rows.values(), *arrays.values()]
+        for side, used in ((params.queries, call.used_q), (params.keys, call.used_k)):
+            if used is not None:
+                params.tensors.append(used := _int32(used))
+                side.used = used.data_ptr()
+        return params
+
+
+def _without_addresses(call: Call, rows: dict[str, Tensor]) -> Params:
     queries, heads, head_size = rows["q"].shape
     keys, kv_heads, value_size = rows["v"].shape
-    row_max = stats.data_ptr()
-    params = Params(
+    return Params(
         dtype=_DTYPE_CODES[call.q.dtype],
         sequences=call.cu_q.shape[0] - 1,
         kv_heads=kv_heads,
         group=heads // kv_heads,
         head_size=head_size,
         value_size=value_size,
-        queries=(_address(cu_q), _address(used_q), queries),
-        keys=(_address(cu_k), _address(used_k), keys),
+        queries=(None, None, queries),
+        keys=(None, None, keys),
         left=call.left,
         right=call.right,
         scale=call.scale,
         softcap=call.softcap,
-        slopes=_address(call.slopes),
-        slopes_stride=0 if call.slopes is None else call.slopes.stride(0),
-        sinks=_address(call.sinks),
-        seed=_address(call.seed),
+        slopes_stride=call.slopes_stride,
         drop_below=dropout.threshold(call.dropout_p),
         kept_scale=1 / (1 - call.dropout_p),
-        row_max=row_max,
-        log_sum=row_max + stats.nbytes // 2,
-        **{name: (x.data_ptr(), *x.stride()[:2]) for name, x in rows.items()},
-        **{name: _address(x) for name, x in arrays.items()},
+        **{name: (None, *x.stride()[:2]) for name, x in rows.items()},
     )
-    params.tensors = (call, stats, rows, arrays, cu_q, used_q, cu_k, used_k)
-    return params
 
 
-def _int32(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.to(torch.int32).contiguous()
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
+def _int32(x: Tensor) -> Tensor:
+    return (x if x.dtype is torch.int32 else x.int()).contiguous()

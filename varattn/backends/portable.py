@@ -1,11 +1,11 @@
 """The "torch" backend: tiled PyTorch operations in linear memory, for any device and dtype.
 
-Sequences of about one length are padded into a batch, so a pack of many short ones costs a few
+Sequences of about one length are padded into a bucket, so a pack of many short ones costs a few
 batched matmuls. A long one is walked tile by tile with an online softmax.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,34 +14,18 @@ from torch import Tensor
 
 from varattn.backends import dropout
 from varattn.backends.boundaries import Indices, read_sequences
-from varattn.backends.call import LOG2_E, Call, Gradients, Outputs, Upstream
+from varattn.backends.call import (
+    LOG2_E,
+    BackwardPass,
+    Call,
+    ForwardPass,
+    Gradients,
+    Outputs,
+    Upstream,
+)
 
 _TILE = 256  # queries, and keys
-_BATCH_ELEMENTS = 2**20  # sequences share a batch until a tile's scores or rows reach this size
-
-
-def why_not(call: Call) -> str | None:
-    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-        return "it reads the boundaries on the host, which a CUDA graph cannot capture"
-    return None
-
-
-def forward(call: Call, outputs: Outputs) -> None:
-    outputs.out.zero_()
-    outputs.lse.fill_(-torch.inf)
-    outputs.stats[0] = 0
-    outputs.stats[1] = torch.inf
-    with _no_autocast(call):
-        for batch in _batches(call):
-            _forward_batch(batch, outputs)
-
-
-def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    for grad in grads:
-        grad.zero_()
-    with _no_autocast(call):
-        for batch in _batches(call):
-            _backward_batch(batch, upstream, grads)
+_BUCKET_ELEMENTS = 2**20  # sequences share a bucket until a tile's scores or rows reach this size
 
 
 class _Side:
@@ -74,7 +58,7 @@ class _Side:
         return self.gather(stat.transpose(0, 1).flatten(1)[..., None])
 
 
-class _Batch:
+class Bucket:
     """Some sequences of similar lengths. Tiles are (n, Hkv, queries * G, keys)."""
 
     def __init__(self, call: Call, members: Indices, *sequences: Indices) -> None:
@@ -130,14 +114,12 @@ class _Batch:
             tanh = x.mul_(call.scale / call.softcap).tanh_()
             x = tanh * (call.softcap / call.scale)
         if call.slopes is not None:
-            slopes = self.by_head(call.slopes[self.members], rows)
-            x -= slopes * (self.row_position[:, :, rows] - j).abs()
+            slopes = call.slopes[self.members] if call.slopes_stride else call.slopes
+            x -= self.by_head(slopes, rows) * (self.row_position[:, :, rows] - j).abs()
         low, high = self._ranges(rows)
         if low.max() > keys.start or high.min() < keys.stop:
             unseen = (j < self.row_low[:, :, rows]) | (j >= self.row_high[:, :, rows])
             x.masked_fill_(unseen, -torch.inf)
-        if call.real_k is not None:
-            x.masked_fill_(~call.real_k[self.keys.rows[:, None, None, keys]], -torch.inf)
         return x, tanh
 
     def kept(self, rows: slice, keys: slice) -> Tensor | None:
@@ -152,8 +134,53 @@ class _Batch:
         return kept.to(call.sum_dtype) / (1 - call.dropout_p)
 
 
-def _batches(call: Call) -> Iterator[_Batch]:
-    sequences = read_sequences(call)
+MakeBucket = Callable[..., Bucket]
+
+
+def why_not(call: Call) -> str | None:
+    return None
+
+
+def prepare_forward(call: Call) -> ForwardPass:
+    return forward
+
+
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    return backward
+
+
+def forward(call: Call, outputs: Outputs, make_bucket: MakeBucket = Bucket) -> None:
+    _refuse_capture(call)
+    outputs.out.zero_()
+    outputs.lse.fill_(-torch.inf)
+    outputs.stats[0] = 0
+    outputs.stats[1] = torch.inf
+    with _no_autocast(call):
+        for bucket in _buckets(call, make_bucket):
+            _forward_bucket(bucket, outputs)
+
+
+def backward(
+    call: Call, upstream: Upstream, grads: Gradients, make_bucket: MakeBucket = Bucket
+) -> None:
+    _refuse_capture(call)
+    for grad in grads:
+        grad.zero_()
+    with _no_autocast(call):
+        for bucket in _buckets(call, make_bucket):
+            _backward_bucket(bucket, upstream, grads)
+
+
+def _refuse_capture(call: Call) -> None:
+    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            "the 'torch' backend cannot run this call: it reads the boundaries on the host, which "
+            "a CUDA graph cannot capture"
+        )
+
+
+def _buckets(call: Call, make_bucket: MakeBucket) -> Iterator[Bucket]:
+    sequences = read_sequences(call).spans()
     _, q_lengths, _, k_lengths = sequences
     live = np.flatnonzero(q_lengths)
     if not len(live):
@@ -165,48 +192,48 @@ def _batches(call: Call) -> Iterator[_Batch]:
     for members in (live[classes == one] for one in np.unique(classes)):
         queries, keys = int(q_lengths[members].max()), int(k_lengths[members].max())
         elements = call.q.shape[1] * max(queries, keys) * max(min(keys, _TILE), width)
-        size = max(1, _BATCH_ELEMENTS // elements)
+        size = max(1, _BUCKET_ELEMENTS // elements)
         for start in range(0, len(members), size):
-            yield _Batch(call, members[start : start + size], *sequences)
+            yield make_bucket(call, members[start : start + size], *sequences)
 
 
-def _forward_batch(batch: _Batch, outputs: Outputs) -> None:
-    call, q = batch.call, batch.q
+def _forward_bucket(bucket: Bucket, outputs: Outputs) -> None:
+    call, q = bucket.call, bucket.q
     to_log2 = call.scale * LOG2_E
     out = q.new_zeros(*q.shape[:3], call.v.shape[2])
     row_max = q.new_full((*q.shape[:3], 1), torch.finfo(q.dtype).min)
     row_sum = torch.zeros_like(row_max)
     if call.sinks is not None:
-        sinks = batch.by_head(call.sinks, slice(0, q.shape[2]))
+        sinks = bucket.by_head(call.sinks, slice(0, q.shape[2]))
         row_max = torch.maximum(row_max, sinks)
         row_sum = torch.exp2((sinks - row_max) * to_log2)
 
-    for rows in batch.row_tiles():
+    for rows in bucket.row_tiles():
         tile_max, tile_sum, weighted = row_max[:, :, rows], row_sum[:, :, rows], out[:, :, rows]
-        for keys in batch.key_tiles(rows):
-            x, _ = batch.logits(rows, keys)
+        for keys in bucket.key_tiles(rows):
+            x, _ = bucket.logits(rows, keys)
             new_max = torch.maximum(tile_max, x.amax(dim=3, keepdim=True))
             rescale = torch.exp2((tile_max - new_max) * to_log2)
             p = x.sub_(new_max).mul_(to_log2).exp2_()
             tile_max.copy_(new_max)
             tile_sum.mul_(rescale).add_(p.sum(dim=3, keepdim=True))
-            if (kept := batch.kept(rows, keys)) is not None:
+            if (kept := bucket.kept(rows, keys)) is not None:
                 p *= kept
-            weighted.mul_(rescale).add_(p @ batch.v[:, :, keys])
+            weighted.mul_(rescale).add_(p @ bucket.v[:, :, keys])
 
     empty = row_sum == 0
     row_max.masked_fill_(empty, 0)
-    scatter = batch.queries.scatter
+    scatter = bucket.queries.scatter
     scatter(outputs.out, out.div_(row_sum).masked_fill_(empty, 0))
     scatter(outputs.lse.T, row_max * call.scale + row_sum.log())
     scatter(outputs.stats[0].transpose(0, 1), row_max)
     scatter(outputs.stats[1].transpose(0, 1), row_sum.log2().masked_fill_(empty, torch.inf))
 
 
-def _backward_batch(batch: _Batch, upstream: Upstream, grads: Gradients) -> None:
-    call, queries = batch.call, batch.queries
-    blind = batch.row_high == 0  # a query that sees no key passes nothing on, not even a NaN
-    batch.q.masked_fill_(blind, 0)
+def _backward_bucket(bucket: Bucket, upstream: Upstream, grads: Gradients) -> None:
+    call, queries = bucket.call, bucket.queries
+    blind = bucket.row_high == 0  # a query that sees no key passes nothing on, not even a NaN
+    bucket.q.masked_fill_(blind, 0)
     dout = queries.gather(upstream.dout).masked_fill_(blind, 0)
     row_max, log_sum = (queries.gather_stat(stat) for stat in upstream.stats)
     delta = (dout * queries.gather(upstream.out)).sum(dim=3, keepdim=True)
@@ -214,28 +241,28 @@ def _backward_batch(batch: _Batch, upstream: Upstream, grads: Gradients) -> None
         delta -= queries.gather(upstream.dlse.T[..., None])
     delta.masked_fill_(log_sum == torch.inf, 0)
 
-    dq, dk, dv = (torch.zeros_like(x) for x in (batch.q, batch.k, batch.v))
-    for rows in batch.row_tiles():
-        for keys in batch.key_tiles(rows):
-            x, tanh = batch.logits(rows, keys)
+    dq, dk, dv = (torch.zeros_like(x) for x in (bucket.q, bucket.k, bucket.v))
+    for rows in bucket.row_tiles():
+        for keys in bucket.key_tiles(rows):
+            x, tanh = bucket.logits(rows, keys)
             p = x.sub_(row_max[:, :, rows]).mul_(call.scale * LOG2_E)
             p = p.sub_(log_sum[:, :, rows]).exp2_()
-            dp = dout[:, :, rows] @ batch.v[:, :, keys].mT
-            kept = batch.kept(rows, keys)
+            dp = dout[:, :, rows] @ bucket.v[:, :, keys].mT
+            kept = bucket.kept(rows, keys)
             if kept is not None:
                 dp *= kept
             ds = dp.sub_(delta[:, :, rows]).mul_(p)
             if tanh is not None:
                 ds *= 1 - tanh * tanh
             dv[:, :, keys] += (p if kept is None else p * kept).mT @ dout[:, :, rows]
-            dk[:, :, keys] += ds.mT @ batch.q[:, :, rows]
-            dq[:, :, rows] += ds @ batch.k[:, :, keys]
+            dk[:, :, keys] += ds.mT @ bucket.q[:, :, rows]
+            dq[:, :, rows] += ds @ bucket.k[:, :, keys]
 
     queries.scatter(grads.dq, dq.mul_(call.scale))
     queries.scatter(grads.delta.transpose(0, 1), delta)
-    if batch.keys.length:
-        batch.keys.scatter(grads.dk, dk.mul_(call.scale))
-        batch.keys.scatter(grads.dv, dv)
+    if bucket.keys.length:
+        bucket.keys.scatter(grads.dk, dk.mul_(call.scale))
+        bucket.keys.scatter(grads.dv, dv)
 
 
 def _no_autocast(call: Call) -> contextlib.AbstractContextManager[Any]:

@@ -18,7 +18,7 @@ from varattn import backends, reference
 from varattn.api.attention import varlen_attention
 from varattn.cli.bench.problem import allowed_error
 from varattn.cli.console import default_device, first_line, hardware, note, table, versions
-from varattn.plan.checks import Options, describe_call
+from varattn.plan.describe import describe_batch, describe_call
 
 _FORMAT = 1  # of the JSON
 _PACKAGES = "varattn torch triton cuda-bindings transformers trl peft datasets numpy flash-attn"
@@ -71,7 +71,7 @@ def _described(device: torch.device) -> str:
 
 def _call(device: torch.device, dtype: torch.dtype) -> Any:
     x, cu = torch.zeros(1, 1, 64, device=device, dtype=dtype), torch.tensor([0, 1], device=device)
-    return describe_call(x, x, x, cu, None, True, None, None, Options())
+    return describe_call(describe_batch(cu, causal=True), x, x, x)
 
 
 def _examine(name: str) -> dict[str, Any]:
@@ -135,7 +135,7 @@ def _default() -> tuple[str, bool]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the table gives the same reasons
-            return backends.name_of(backends.choose(_call(default_device(), torch.float16))), False
+            return backends.chosen_name(_call(default_device(), torch.float16)), False
     except Exception as error:
         return f"none: {first_line(error)}", True
 

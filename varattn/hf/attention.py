@@ -5,17 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.api.attention import apply
 from varattn.api.packing import pad_input
-from varattn.hf import support
-from varattn.hf.closures import Pattern, mask_function_of
+from varattn.hf import batches, support
+from varattn.hf.closures import mask_function_of
 from varattn.hf.dense import Scores, dense_attention
 from varattn.hf.describe import described
 from varattn.hf.documents import Documents, documents_in, starts_of, within_documents
 from varattn.hf.mask import Mask
-from varattn.hf.mask_tensor import mask_in
-from varattn.hf.plan import Dense, Packed, plan
-from varattn.plan.checks import Options
+from varattn.hf.mode import mode
+from varattn.hf.plan import Dense, Planned
 
 # Keywords that may carry a tensor: those that we read, and those meant for others.
 _KNOWN_TENSORS = frozenset(
@@ -42,20 +40,17 @@ def attention(
     """From (B, H, Q, D) queries and (B, Hkv, K, D) keys and values, the (B, Q, H, Dv) output."""
     config = getattr(module, "config", None)
     _refuse_unhandled(config, kwargs)
-    if (
-        query.dtype != value.dtype or key.dtype != value.dtype
-    ):  # a float32 norm or rotation came last
+    if query.dtype != value.dtype or key.dtype != value.dtype:  # after a float32 norm or rotation
         query, key = query.to(value.dtype), key.to(value.dtype)
     scores = Scores(scaling, dropout, softcap or 0.0, s_aux, position_bias)
     (batch, _, queries, _), keys = query.shape, key.shape[2]
 
-    mask = mask_in(attention_mask)
+    way = mode()
+    mask = way.mask_in(attention_mask)
     if attention_mask is None:
         causal = _is_causal(module) if is_causal is None else is_causal
-        function = mask_function_of(causal, kwargs.get("sliding_window"))
-        mask = described(
-            batch, queries, keys, query.device, keys - queries, 0, function, None, config
-        )
+        kind = (batch, queries, keys, query.device, causal, kwargs.get("sliding_window"))
+        mask = way.remembered(batches.implied_masks(), _implied_mask, config, *kind)
     elif mask is None:
         packable = queries > 1 and (
             support.may_be_packed(config) or (_is_causal(module) and support.is_text(config))
@@ -72,11 +67,24 @@ def attention(
     if mask.build is None:
         return dense_attention(query, key, value, None, scores), None
 
-    documents = documents_in(kwargs) if queries > 1 else Documents()
-    how = plan(mask, documents, query.device, dense=position_bias is not None or queries == 1)
+    how = way.plan(mask, kwargs, query.device, dense=position_bias is not None or queries == 1)
     if isinstance(how, Dense):
         return dense_attention(query, key, value, how.seen, scores), None
     return _packed(query, key, value, mask, how, scores), None
+
+
+def _implied_mask(
+    config: Any,
+    batch: int,
+    queries: int,
+    keys: int,
+    device: torch.device,
+    causal: bool,
+    window: int | None,
+) -> Mask:
+    """The mask of a layer that was given none."""
+    function = mask_function_of(causal, window)
+    return described(batch, queries, keys, device, keys - queries, 0, function, None, config)
 
 
 def _is_causal(module: Any) -> bool:
@@ -112,25 +120,16 @@ def _own_mask(seen: Any, query: Tensor, cu_seq_lens: Tensor | None) -> Tensor:
 
 
 def _packed(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, how: Packed, scores: Scores
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, how: Planned, scores: Scores
 ) -> Tensor:
-    pattern = mask.pattern or Pattern()
-    options = Options(
-        cu_seqlens_k=how.cu_k,
-        max_seqlen_k=how.longest_k,
-        seqused_q=how.used_q,
-        seqused_k=how.used_k,
-        window_size=(pattern.left, pattern.right),
-        softcap=scores.softcap,
-        dropout_p=scores.dropout,
-        extent=how.extent,
-        real_k=how.real_k,
-    )
-    out = apply(
+    out = how.attend(
         _tokens(query, mask.queries, how.query_rows),
         _tokens(key, how.keys, how.key_rows),
         _tokens(value, how.keys, how.key_rows),
-        *(how.cu_q, how.longest_q, False, scores.scale, scores.sinks, options),
+        softmax_scale=scores.scale,
+        softcap=scores.softcap,
+        sinks=scores.sinks,
+        dropout_p=scores.dropout,
     )
     if how.query_rows is None:
         return out.unflatten(0, (mask.batch, mask.queries))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from varattn import tracing
 from varattn.hf import support
-from varattn.hf.closures import are_readable
 from varattn.hf.documents import Documents, documents_in, starts_of
-from varattn.hf.mask_tensor import MaskTensor
-from varattn.hf.plan import plan_ahead
+from varattn.hf.mask import Mask
+from varattn.hf.mode import mode
 from varattn.hf.screening import screen
 
 
@@ -25,6 +25,7 @@ class Batch:
     documents: Documents = dataclasses.field(default_factory=Documents)
     filler: Tensor | None = None  # an all-ones attention_mask that we added
     pooled: int | None = None  # a slot that a head may read even if it is a pad
+    implied_masks: dict[Any, Mask] = dataclasses.field(default_factory=dict)
 
 
 class _Running(threading.local):
@@ -43,7 +44,13 @@ def current(batch: int, queries: int) -> Batch | None:
     return noted if noted.tokens.shape[0] == batch and noted.tokens.shape[1] == queries else None
 
 
+def implied_masks() -> dict[Any, Mask]:
+    """Where this forward pass keeps the masks of layers that are given none."""
+    return {} if _running.batch is None else _running.batch.implied_masks
+
+
 def watch(model: Any) -> None:
+    """Pickled models hold these hooks, so `_enter` and `_leave` keep their names and arguments."""
     if _leave not in model._forward_hooks.values():
         names = tuple(inspect.signature(model.forward).parameters)
         enter = functools.partial(_enter, names, support.has_upstream_code(model))
@@ -61,7 +68,7 @@ def _enter(
     if model.config._attn_implementation != support.NAME:
         return args, kwargs
     outer = _running.batch
-    while outer is not None and _holds(outer, model):  # left by an interrupt, which skips `_leave`
+    while outer is not None and _holds(outer, model):  # an interrupt skipped its `_leave`
         outer = outer.outer
     noted = _running.batch = Batch(model, outer, pooled=None if outer is None else outer.pooled)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -78,8 +85,8 @@ def _enter(
         noted.filler = outer.filler if mask is outer.filler else None
     if tokens.shape[1] == 1:
         return args, kwargs
-    if torch.compiler.is_compiling() and "attention_mask" in kwargs:
-        kwargs = {**kwargs, "attention_mask": _planned(mask, noted.documents)}
+    if "attention_mask" in kwargs:
+        kwargs = {**kwargs, "attention_mask": mode().adopt(mask, noted.documents)}
     # An encoder's classifier reads the first slot, and a decoder's the last if it gets no ids.
     if support.pools_rows(model):
         noted.pooled = -1 if tokens.ndim == 3 else 0
@@ -100,9 +107,9 @@ def _lacking(
     if cu is None and (ids is None or not images):
         return added
     ones = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-    # With no mask, transformers looks for documents itself. That waits for the device, and puts the
-    # first document's images into the others.
-    harmless = torch.compiler.is_compiling() and are_readable() and not images
+    # With no mask, transformers looks for documents itself. That lets later documents see the first
+    # one's images, and in eager code waits for the device. An all-ones mask turns it off.
+    harmless = not tracing.values_are_known() and tracing.closures_are_readable() and not images
     if "attention_mask" in names and not harmless:
         noted.filler = added["attention_mask"] = ones
     if "position_ids" in names and given.get("position_ids") is None and not images:
@@ -121,15 +128,3 @@ def _leave(model: Any, args: Any, output: Any) -> None:
 
 def _holds(noted: Batch | None, model: Any) -> bool:
     return noted is not None and (noted.model is model or _holds(noted.outer, model))
-
-
-def _planned(mask: Any, documents: Documents) -> Any:
-    """`generate` builds a static cache's masks outside the model, where nothing plans ahead."""
-    if isinstance(mask, dict):
-        return {kind: _planned(one, documents) for kind, one in mask.items()}
-    if not isinstance(mask, MaskTensor):
-        return mask
-    documents = documents if mask.mask.packable else Documents()
-    planned = dataclasses.replace(mask.mask, documents=documents, plans={})
-    plan_ahead(planned)
-    return planned

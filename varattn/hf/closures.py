@@ -6,10 +6,10 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from varattn import tracing
 from varattn.backends.call import UNBOUNDED
 
 
@@ -66,16 +66,10 @@ _DOCUMENTS = _code_of("packed_sequence_mask_function", None)
 _BY_POSITION = _code_of("remap_positions_for_packed_sequence", None, None)
 
 
-_TRACEABLE = torch.__version__ >= "2.14"
-
-
-def are_readable() -> bool:
-    """An older torch.compile cannot look into a closure."""
-    return _TRACEABLE or not torch.compiler.is_compiling()
-
-
 def _opened(function: Callable[..., Any]) -> tuple[CodeType | None, dict[str, Any]]:
-    if not are_readable() or not isinstance(function, FunctionType) or function.__closure__ is None:
+    if not tracing.closures_are_readable():
+        return None, {}
+    if not isinstance(function, FunctionType) or function.__closure__ is None:
         return None, {}
     cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
     return function.__code__, {name: cell.cell_contents for name, cell in cells}

@@ -11,8 +11,7 @@ from transformers import masking_utils
 from varattn.hf import batches, support
 from varattn.hf.closures import Pattern, recognise
 from varattn.hf.mask import Mask
-from varattn.hf.mask_tensor import MaskTensor
-from varattn.hf.plan import plan_ahead
+from varattn.hf.mode import mode
 
 
 def describe_mask(
@@ -45,7 +44,7 @@ def describe_mask(
         mask = described(*shape, device, attention_mask=attention_mask, **kwargs)
         _add_the_batch(mask)
         _refuse_unknown_chunks(mask, kwargs.get("config"), kwargs.get("local_size"))
-    return mask if torch.compiler.is_compiling() else MaskTensor(mask, device)
+    return mode().hand_over(mask)
 
 
 def described(
@@ -99,8 +98,7 @@ def _add_the_batch(mask: Mask) -> None:
     if mask.packable:
         mask.documents = noted.documents
         mask.real = mask.real if noted.filler is None else None
-    if torch.compiler.is_compiling():
-        plan_ahead(mask)
+    mode().plan_ahead(mask)
 
 
 def _refuse_unknown_chunks(mask: Mask, config: Any, local_size: int | None) -> None:

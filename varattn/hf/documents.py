@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from varattn import tracing
 from varattn.api.packing import document_starts
-from varattn.backends.boundaries import may_read, read_boundaries
+from varattn.backends.boundaries import may_read, read_boundaries, require_within
 
 
 class Documents(NamedTuple):
@@ -43,7 +44,7 @@ def documents_in(arguments: dict[str, Any]) -> Documents:
 def _seem_equal(cu_q: Tensor | None, cu_k: Tensor) -> bool:
     if cu_q is None or cu_k.shape != cu_q.shape:
         return False
-    return torch.compiler.is_compiling() or not may_read(cu_k) or cu_k.equal(cu_q.to(cu_k))
+    return not (tracing.values_are_known() and may_read(cu_k)) or cu_k.equal(cu_q.to(cu_k))
 
 
 def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.device) -> Tensor:
@@ -53,23 +54,17 @@ def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.d
             f"cu_seq_lens_q is {cu_seq_lens.dtype} of shape {tuple(cu_seq_lens.shape)}; it must be "
             "one row of integers, over the flattened batch"
         )
-    if torch.compiler.is_compiling():
-        cu_seq_lens = _checked(cu_seq_lens, batch * width)
-    else:
-        _check(cu_seq_lens, batch * width)
+    cu_seq_lens = _checked(cu_seq_lens, batch * width)
     rows = torch.arange(batch + 1, dtype=torch.int32, device=device) * width
     given = cu_seq_lens.clamp(0, batch * width).to(rows, non_blocking=not rows.is_cpu)
     return torch.cat([given, rows]).sort().values
 
 
-def _check(cu_seq_lens: Tensor, tokens: int) -> None:
-    if may_read(cu_seq_lens):
-        read_boundaries("cu_seq_lens_q", cu_seq_lens, tokens)
-
-
 @torch.library.custom_op("varattn::checked_boundaries", mutates_args=())
 def _checked(cu_seq_lens: Tensor, tokens: int) -> Tensor:
-    _check(cu_seq_lens, tokens)
+    """It is an op so that a compiled graph checks too, when it runs."""
+    if may_read(cu_seq_lens):
+        require_within("cu_seq_lens_q", read_boundaries("cu_seq_lens_q", cu_seq_lens), tokens)
     return cu_seq_lens.clone()
 
 
@@ -78,7 +73,8 @@ _checked.register_fake(lambda cu_seq_lens, tokens: cu_seq_lens.clone())
 
 def with_chunks(cu: Tensor, chunk: int, tokens: int) -> Tensor:
     """The boundaries, and one more every `chunk` tokens into each sequence."""
-    # Each of those is the first at or after some multiple of `chunk`, so few need trying.
+    # Every such cut is the first one at or after some multiple of `chunk`, so probing at those
+    # multiples finds them all, in a tensor whose size does not depend on the boundaries.
     probes = torch.arange(0, tokens, chunk, dtype=cu.dtype, device=cu.device)
     after = torch.searchsorted(cu, probes, right=True)
     cuts = torch.minimum(probes + (cu[after - 1] - probes) % chunk, cu[after])

@@ -25,13 +25,15 @@ class Mask:
     real: Tensor | None = None  # (B, K): false at padding
     packable: bool = True  # the batch's documents apply to it
     own_keys: bool = True  # the keys are sure to be the queries' tokens, so pads need no output
-    pooled: int | None = (
-        None  # the model reads this slot even if it is a pad, where eager has a value
-    )
+    pooled: int | None = None  # a slot whose output the model reads even if it is a pad
     documents: Documents = dataclasses.field(default_factory=Documents)  # as the model got them
     plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-    # While torch.compile traces, a MaskTensor cannot be built, and the Mask travels bare.
+    def documents_with(self, from_keywords: Documents) -> Documents:
+        """The documents that apply, given those in a layer's keywords."""
+        return self.documents.completed_by(from_keywords) if self.packable else Documents()
+
+    # Under torch.compile the model gets the Mask itself, so it has what models use of a tensor.
     ndim = 4
 
     def contiguous(self) -> "Mask":

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from varattn import internals
 from varattn.hf.mask import Mask
 from varattn.hf.plan import dense_mask
 
@@ -18,12 +19,12 @@ class MaskTensor(Tensor):
     """Takes a Mask through a model, which expects a 4-D tensor. It has no elements."""
 
     mask: Mask
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, mask: Mask, device: torch.device) -> "MaskTensor":
         shape = (mask.batch, 1, mask.queries, mask.keys)
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        tensor = internals.make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
         tensor.mask = mask
         return tensor
 
@@ -37,7 +38,7 @@ class MaskTensor(Tensor):
         aten, kwargs = torch.ops.aten, kwargs or {}
         if func in (aten.detach.default, aten.alias.default, aten.clone.default):
             return cls(args[0].mask, args[0].device)
-        if func.overloadpacket is aten.to:  # in inference mode it arrives whole
+        if func.overloadpacket is aten.to:  # inference mode does not decompose it for us
             return func.decompose(*args, **kwargs)
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
             return cls(args[0].mask, kwargs.get("device") or args[0].device)
@@ -55,7 +56,7 @@ def mask_in(given: Any) -> Mask | None:
         return given
     if isinstance(given, MaskTensor):
         return given.mask
-    if torch.compiler.is_compiling() or not _host_copies or not isinstance(given, Tensor):
+    if not _host_copies or not isinstance(given, Tensor):
         return None
     copies = (pair for pair in list(_host_copies.items()) if _is_buffer_for(given, pair[0]))
     return next((mask for copy, mask in copies if copy.equal(given.to(copy.device))), None)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from varattn import tracing
 from varattn.backends.boundaries import may_read
 from varattn.hf import support
 from varattn.hf.documents import Documents, starts_of
@@ -19,8 +20,8 @@ def screen(
     model: Any, upstream: bool, given: dict[str, Any], documents: Documents, tokens: Tensor
 ) -> bool:
     """Whether the model is known to pack rightly. `given` has its arguments by name."""
-    tracing, mask = torch.compiler.is_compiling(), given.get("attention_mask")
-    if documents.cu_seq_lens is not None and not tracing:
+    can_read, mask = tracing.values_are_known(), given.get("attention_mask")
+    if documents.cu_seq_lens is not None and can_read:
         _require_boundaries_over_the_slots(given, documents.cu_seq_lens, tokens)
     refusal = _refusal(model)
     if refusal is not None and _is_packed(documents, tokens, mask, unseen=False):
@@ -37,9 +38,8 @@ def screen(
             documents = Documents(position_ids=slots * ids.any(0))
     if doubt is None:
         return True
-    if (tracing or doubt not in support.warned) and _is_packed(
-        documents, tokens, mask, doubt is not _AXES
-    ):
+    told = can_read and doubt in support.warned  # then looking again would only cost a read
+    if not told and _is_packed(documents, tokens, mask, unseen=doubt is not _AXES):
         support.warn_of_packing(doubt)
     return False
 
@@ -61,7 +61,7 @@ def _is_packed(documents: Documents, tokens: Tensor, mask: Any, unseen: bool) ->
     """`unseen` is the answer where torch.compile keeps us from reading the position ids."""
     if documents.cu_seq_lens is not None or documents.position_ids is None:
         return documents.cu_seq_lens is not None
-    if torch.compiler.is_compiling():
+    if not tracing.values_are_known():
         return unseen
     batch, width = tokens.shape[:2]
     real = torch.ones(batch, width, dtype=torch.bool, device=tokens.device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from varattn import tracing
 from varattn.api.packing import boundaries_at, boundaries_of
 from varattn.hf.documents import Documents, starts_of
 
@@ -74,7 +75,7 @@ def cut(rows: Rows) -> Sequences:
 
     follows_real = pad(real[:, :-1], (1, 0))
     has_holes = bool((real & ~follows_real & ~starts & (real.cumsum(1) > 1)).any())
-    # Without holes, each run of padding is a sequence of which nothing is used, and nothing moves.
+    # Without holes, each run of padding becomes a sequence with no used rows, so no token is moved.
     cu_k = boundaries_at(starts | (slot == end if has_holes else real != follows_real))
     cu_q = cu_k // keys * queries + (cu_k % keys - first).clamp(0, queries)
     real_q, real_k = real[:, first:end].flatten(), real.flatten()
@@ -91,11 +92,7 @@ def require_no_documents_after_a_prefix(starts: Tensor, prefix: int | Tensor) ->
     )
     if isinstance(prefix, int) and prefix == 0:
         return
-    fine = ~starts[:, 1:].any() | (prefix == 0)
-    if torch.compiler.is_compiling():
-        torch._assert_async(fine, message)
-    elif not fine:
-        raise NotImplementedError(message)
+    tracing.require(~starts[:, 1:].any() | (prefix == 0), NotImplementedError, message)
 
 
 def _every_query(real: Tensor, queries: int) -> Sequences:

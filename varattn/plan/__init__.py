@@ -1,1 +1,121 @@
-"""All that depends on the batch and not on the layer."""
+"""`Plan`: all that depends on the batch and not on the layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import matmul
+
+from varattn import backends, ops, tracing
+from varattn.backends.boundaries import may_read
+from varattn.backends.call import INDEX_FIELDS, Call, check_batch_sizes
+from varattn.backends.launch import Launch, layout, make_ready, ready
+from varattn.plan.boundaries import CheckedBoundaries
+from varattn.plan.checks import NO_WINDOW
+from varattn.plan.describe import autocast, describe_batch, describe_call, draw_seed
+
+
+class Plan:
+    """A packed batch's boundaries and mask, checked once and then called for every layer.
+
+    `Plan(cu_seqlens, ...)(q, k, v, ...)` gives the bits of `varlen_attention`, whose arguments it
+    splits in two. The first layer of each shape chooses the backend and its tiles. Later ones only
+    allocate their results and launch.
+
+    A plan keeps the boundary tensors themselves, and no copy, so an edit in place takes effect.
+    It reads `VARATTN_BACKEND` and `VARATTN_CHECK` once.
+    """
+
+    def __init__(
+        self,
+        cu_seqlens: Tensor,
+        max_seqlen: int | Tensor | None = None,
+        *,
+        cu_seqlens_k: Tensor | None = None,
+        max_seqlen_k: int | Tensor | None = None,
+        seqused_q: Tensor | None = None,
+        seqused_k: Tensor | None = None,
+        causal: bool = False,
+        window_size: tuple[int, int] = NO_WINDOW,
+        backend: str | None = None,
+    ) -> None:
+        self._batch = describe_batch(
+            cu_seqlens, max_seqlen, cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, causal,
+            window_size, backend,
+        )  # fmt: skip
+        cu_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+        self._has_more_indices = not (cu_k is cu_seqlens and seqused_q is seqused_k is None)
+        # Traced code leaves these to the op. A plan made there sets them at its first eager call.
+        self._settings: tuple[Any, ...] | None = None
+        self._boundaries: CheckedBoundaries | None = None
+        if not tracing.needs_dispatcher(cu_seqlens, cu_k, seqused_q, seqused_k):
+            self._read_environment()
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        softmax_scale: float | None = None,
+        softcap: float = 0.0,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        dropout_p: float = 0.0,
+        return_lse: bool = False,
+    ) -> Any:
+        """One layer's output (Tq, H, Dv), or `(out, lse)` with `return_lse`."""
+        numbers = (softmax_scale, softcap, dropout_p, return_lse)
+        call, launch = self._prepare(q, k, v, alibi_slopes, sinks, numbers)
+        return ops.attend(call, launch, return_lse)
+
+    def _read_environment(self) -> tuple[Any, ...]:
+        """Check the boundaries if they may be read, and set the plan's part of a launch's key."""
+        batch = self._batch
+        cu_q = batch.cu_q
+        check_batch_sizes(batch)
+        if may_read(cu_q) and not cu_q.is_meta:
+            self._boundaries = CheckedBoundaries(batch)
+        # Building a device and its name would take longer than all of the checks above.
+        self._device_type = "cuda" if cu_q.is_cuda else "cpu" if cu_q.is_cpu else cu_q.device.type
+        self._settings = (backends.default_name(), batch[INDEX_FIELDS:])
+        return self._settings
+
+    def _prepare(
+        self, q: Any, k: Any, v: Any, slopes: Any, sinks: Any, numbers: tuple[Any, ...]
+    ) -> tuple[Call, Launch | None]:
+        """One layer's checked arguments, and their launch unless the dispatcher must run them."""
+        batch = self._batch
+        cu_q, cu_k, used_q, used_k, _, _, _, _, _ = batch
+        plain = not tracing.needs_dispatcher(q, k, v, slopes, sinks, cu_q, cu_k, used_q, used_k)
+        if not plain or q is None or k is None or v is None or cu_q.is_meta:
+            return describe_call(batch, q, k, v, slopes, sinks, *numbers), None
+
+        settings = self._settings or self._read_environment()
+        if torch.is_autocast_enabled(self._device_type):
+            q, k, v = autocast(self._device_type, q, k, v)
+        # The key holds all that the checks look at, so a call whose key is known is valid. It
+        # holds the numbers' types because False == 0.0, and only one of those is a softcap.
+        scale, softcap, dropout_p, return_lse = numbers
+        key: tuple[Any, ...] = (
+            layout(q), layout(k), layout(v), cu_q.shape, cu_q.dtype, cu_q.device, settings,
+            numbers, type(scale), type(softcap), type(dropout_p), type(return_lse),
+            q.dtype is torch.float32 and matmul.fp32_precision,
+        )  # fmt: skip
+        if self._has_more_indices or slopes is not None or sinks is not None:
+            for x in (cu_k, used_q, used_k, slopes, sinks):
+                key += (x,) if x is None else (x.shape, x.dtype, x.device)
+        try:
+            launch = ready.get(key)
+        except TypeError:  # one of the numbers is a list or an array, which the checks will name
+            launch = None
+
+        if launch is None:
+            call = describe_call(batch, q, k, v, slopes, sinks, *numbers)
+            launch = make_ready(key, call, default_backend=settings[0])
+        else:
+            seed = draw_seed(q.device) if dropout_p else None
+            call = Call(q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *launch.scalars)
+        if self._boundaries is not None:
+            self._boundaries.check(call)
+        return call, launch

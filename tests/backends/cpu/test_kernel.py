@@ -28,10 +28,12 @@ class TestEachInstructionSet:
             check(draw(case), CPU)
 
     def test_bad_boundaries_touch_nothing_outside(self, threads):
-        """The ops refuse them first. `make test-sanitized` sees what a crash would not show."""
+        """A plan refuses them first. `make test-sanitized` also sees the scratch space."""
+        attended = 0
         for seed in range(200):
             threads(seed % 3 + 1)
-            assert run_with_bad_boundaries(seed, backend="cpu").dq.shape == (70, 4, 16)
+            attended += bool(run_with_bad_boundaries(seed, backend="cpu").out.any())
+        assert attended > 50  # so the boundaries did not all clamp to nothing
 
     def test_random(self, threads):
         for seed in range(100, 250):
@@ -49,6 +51,17 @@ class TestEachInstructionSet:
             want = ((every.float() + other.float()) / 2).to(dtype)
             tiny = torch.finfo(torch.float32).tiny  # float32's denormals are flushed to zero
             torch.testing.assert_close(out[::2], want, rtol=0, atol=tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize(("tensor", "words"), [("out", "a store left"), ("k", "a load left")])
+def test_control_a_kernel_that_strays_is_caught(monkeypatch, tensor, words):
+    def run_off_the_end(params, backward, run=cpu._run):
+        getattr(params, tensor).data += 2 * 64 * 16
+        run(params, backward)
+
+    monkeypatch.setattr(cpu, "_run", run_off_the_end)
+    with pytest.raises(AssertionError, match=words):
+        [run_with_bad_boundaries(seed, backend="cpu") for seed in range(20)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,5 +1,6 @@
 """How the C++ kernel lives in a Python process: its threads, the GIL, and memory that runs out."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -11,9 +12,10 @@ import torch
 
 import varattn
 from tests.problem import boundaries
+from varattn import reference
 from varattn.backends import cpu
 from varattn.backends.call import Outputs
-from varattn.plan.checks import Options, describe_call
+from varattn.plan.describe import describe_batch, describe_call
 
 
 def test_several_python_threads_at_once(threads):
@@ -67,7 +69,7 @@ def test_the_callers_floating_point_mode_is_restored():
 def test_boundaries_that_another_thread_changes_touch_nothing_outside(threads):
     threads(2)
     q, cu = torch.randn(600, 2, 16), boundaries([500, 100])
-    call = describe_call(q, q, q, cu, None, True, None, None, Options())
+    call = describe_call(describe_batch(cu, causal=True), q, q, q)
     states, done = (boundaries([500, 100]), boundaries([0, 0], 600)), threading.Event()
 
     def scribble():
@@ -79,24 +81,28 @@ def test_boundaries_that_another_thread_changes_touch_nothing_outside(threads):
         outs = []
         for _ in range(40):
             outs.append(Outputs.empty(call))
-            cpu.forward(call, outs[-1])
+            cpu.prepare_forward(call)(call, outs[-1])
         done.set()
-    assert all(x.out.isfinite().all() for x in outs)
+    # A copy can be caught half done, so any mix of the two states is possible.
+    mixes = [torch.tensor(x) for x in itertools.product((0, 600), (500, 600), (600,))]
+    answers = [reference.attention(q, q, q, x.cummax(0).values, causal=True)[0] for x in mixes]
+    answers.append(reference.attention(q, q, q, torch.tensor([500, 600]), causal=True)[0])
+    assert all(any(torch.allclose(x.out, y, atol=1e-5) for y in answers) for x in outs)
 
 
 OUT_OF_MEMORY = """
 import resource, torch, varattn
 from varattn.backends import cpu
 from varattn.backends.call import Outputs
-from varattn.plan.checks import Options, describe_call
+from varattn.plan.describe import describe_batch, describe_call
 q, cu = torch.ones(1, 1, 8), torch.zeros(2**26, dtype=torch.int32)
-call = describe_call(q, q, q, cu, None, True, None, None, Options())
+call = describe_call(describe_batch(cu, causal=True), q, q, q)
 outputs = Outputs.empty(call)
 cpu.instruction_set()
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**27, resource.RLIM_INFINITY))
 try:
-    cpu.forward(call, outputs)
+    cpu.prepare_forward(call)(call, outputs)
 except MemoryError:
     print("the schedule")
 torch.get_num_threads = lambda: 2**20

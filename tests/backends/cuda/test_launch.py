@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -18,8 +19,9 @@ from tests.targets import Target
 from tools.gpusim import libcuda
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from varattn.backends.cuda import compiler, launch
+from varattn.backends.cuda.codes import CudaError
 from varattn.backends.cuda.driver import Gpu
-from varattn.backends.cuda.variants import Variant
+from varattn.backends.cuda.variants import KERNELS, Variant
 
 CUDA = Target("cuda")
 SMALL = Case([20, 9], dtype=torch.float16, options=CAUSAL)
@@ -67,6 +69,39 @@ def test_a_first_use_under_capture_replays_on_other_lengths(driver):
     cu.copy_(boundaries([60, 4]))
     replay()
     assert torch.equal(out, attend(q, cu))
+
+
+def test_a_plan_made_under_capture_replays_on_other_lengths(driver):
+    q, cu = torch.randn(64, 2, 32, dtype=torch.float16), boundaries([32, 32])
+    attend(q, cu)  # so the captured layers find their launch ready
+    driver.graph = []
+    plan = varattn.Plan(cu, causal=True, backend="cuda")
+    first = plan(q, q, q)
+    second = plan(first, first, first)
+    graph, driver.graph = driver.graph, None
+    cu.copy_(boundaries([60, 4]))
+    for replay in graph:
+        replay()
+    assert torch.equal(second, attend(attend(q, cu), cu))
+
+
+def test_no_pack_compiles_anything_after_the_first():
+    with attached(CudaDriver("sm_75"), runs=False) as driver:
+        for lengths in ([300, 200], [3000] * 4, [1100], [2], [16_000, 2]):
+            q = torch.empty(sum(lengths), 8, 64, dtype=torch.float16, requires_grad=True)
+            cu = boundaries(lengths)
+            varattn.varlen_attention(q, q[:, :2], q[:, :2], cu, backend="cuda").backward(q)
+            assert [kernel.name for kernel in driver.kernels] == ["probe", *KERNELS]
+    assert {launch.grid[1] > 1 for launch in driver.launches} == {False, True}
+
+
+def test_nvrtc_running_out_of_memory_once_does_not_turn_the_backend_off(driver, monkeypatch):
+    with monkeypatch.context() as patch:
+        failure = CudaError("nvrtcCompileProgram failed with NVRTC_ERROR_OUT_OF_MEMORY")
+        patch.setattr(compiler, "probe_image", mock.Mock(side_effect=failure))
+        with pytest.raises(torch.OutOfMemoryError, match="NVRTC_ERROR_OUT_OF_MEMORY"):
+            solve(draw(SMALL), CUDA)
+    check(draw(SMALL), CUDA)
 
 
 @pytest.mark.parametrize("function", [name for name in vars(CudaDriver) if name.startswith("cu")])

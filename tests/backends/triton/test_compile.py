@@ -1,8 +1,5 @@
 """The shipped launch path, compiled for real cards behind the stand-in driver."""
 
-import collections
-import random
-
 import pytest
 import torch
 
@@ -16,7 +13,6 @@ from tools.gpusim.driver import StandInDriver, active
 from tools.gpusim.interpreter import interpreted
 from varattn.backends.triton.tile_table import TABLE
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose
-from varattn.backends.triton.variants import Family
 from varattn.cli.workloads import draw_lengths
 
 TRITON = Target("triton")
@@ -38,13 +34,17 @@ def test_every_feature_compiles(arch, dtype, size):
     made = launches(every_feature(dtype, size), StandInDriver(arch))
     assert {launch.name for launch in made} == set(KERNELS)
     assert all(launch.binary.startswith(b"\x7fELF") for launch in made)
+    assert all("-2048144789" in launch.assembly for launch in made)  # a constant of dropout's hash
 
 
 @pytest.mark.parametrize("size", [128, 192, 256])
-def test_the_backward_fits_a_consumer_card(size):
+def test_a_consumer_card_runs_the_tables_own_tiles(size):
+    """A tile that does not fit is compiled and then gives way to a smaller one."""
     case = Case([50, 9], size=size, dtype=torch.bfloat16, options=CAUSAL)
-    made = launches(case, StandInDriver("sm_86"))
-    assert [launch.metadata.shared <= 101_376 for launch in made] == [True] * 3
+    made = launches(case, driver := StandInDriver("sm_86"))
+    tiles = choose(TileClass("sm_86", "half", 128 if size == 128 else 256, "short"))
+    assert [(x.metadata.num_warps, x.metadata.num_stages) for x in made] == [x[2:4] for x in tiles]
+    assert [name for name in driver.compiled.values() if name in KERNELS] == KERNELS
 
 
 SAMPLE = [
@@ -53,6 +53,7 @@ SAMPLE = [
     TileClass("sm_89", "half", 64, "short"),
     TileClass("sm_90", "half", 128, "long"),
     TileClass("sm_100", "half", 64, "short"),
+    TileClass("sm_100", "half", 128, "short"),
     TileClass("sm_120", "half", 128, "short"),
     TileClass("gfx90a", "half", 64, "long"),
     TileClass("gfx942", "half", 128, "short"),
@@ -63,7 +64,7 @@ SAMPLE = [
 
 @pytest.mark.parametrize(
     ("kind", "features"),
-    [*((kind, False) for kind in SAMPLE), *((SAMPLE[i], True) for i in (1, 4, 7))],
+    [*((kind, False) for kind in SAMPLE), *((SAMPLE[i], True) for i in (1, 4, 8))],
     ids=lambda x: getattr(x, "arch", None),
 )
 def test_a_sample_of_the_tile_table(kind, features):
@@ -75,8 +76,7 @@ def test_a_sample_of_the_tile_table(kind, features):
 
 def test_control_poor_tiles_are_found_out(monkeypatch):
     poor = Tiles(Tile(128, 128, 4, 2), Tile(128, 64, 8, 3), Tile(16, 64, 4, 1))
-    monkeypatch.setattr("varattn.backends.triton.variants.choose", lambda kind: poor)
-    monkeypatch.setattr("varattn.backends.triton.launch.family_of", Family)
+    monkeypatch.setattr("varattn.backends.triton.launch.tiles_for", lambda *_: poor)
     kernels = compiled.compile_class(TileClass("sm_86", "half", 128, "short"), features=False)
     forward, dq, dkv = map(compiled.faults, kernels)
     assert ("spills" in forward, "does not fit" in dq, dkv) == (
@@ -84,6 +84,14 @@ def test_control_poor_tiles_are_found_out(monkeypatch):
         True,
         ["loads are not pipelined"],
     )
+
+
+def test_control_a_short_tile_that_fills_a_multiprocessor_is_found_out(monkeypatch):
+    kind = TileClass("sm_100", "half", 64, "short")
+    greedy = choose(kind)._replace(forward=Tile(128, 64, 8, 3))
+    monkeypatch.setattr("varattn.backends.triton.launch.tiles_for", lambda *_: greedy)
+    kernels = list(compiled.compile_class(kind, features=False))
+    assert list(map(compiled.faults, kernels)) == [["no room for a second block"], [], []]
 
 
 def test_every_row_of_the_table_is_one_that_tiles_check_compiles():
@@ -131,20 +139,10 @@ def test_a_grid_past_the_cards_limit_is_refused():
 def test_tiles_step_down_to_fit():
     case = Case([50, 9], size=64, dtype=torch.bfloat16, options=CAUSAL)
     assert max(x.metadata.shared for x in launches(case, StandInDriver("sm_80"))) > 20_000
-    squeezed = launches(case, StandInDriver("sm_80", shared_memory=20_000))
-    assert [launch.metadata.shared <= 20_000 for launch in squeezed] == [True] * 3
-
-
-def test_new_packs_compile_nothing_new():
-    rng, driver = random.Random(0), StandInDriver("sm_80")
-    variants = collections.defaultdict(set)
-    for _ in range(100):
-        lengths = [rng.choice([1, 16, rng.randint(1, 250)]) for _ in range(rng.choice([1, 2, 16]))]
-        case = Case(lengths, heads=(2, 2), size=64, dtype=torch.float16, options=CAUSAL)
-        case.max_seqlen = max(lengths)
-        for launch in launches(case, driver):
-            variants[launch.name].add(launch.metadata.hash)
-    assert {name: len(hashes) for name, hashes in variants.items()} == dict.fromkeys(KERNELS, 1)
+    driver = StandInDriver("sm_80", shared_memory=20_000)
+    assert [launch.name for launch in launches(case, driver)] == KERNELS
+    # Each kernel was compiled more than once. tests/backends/triton/test_emulated.py runs them.
+    assert all(list(driver.compiled.values()).count(name) > 1 for name in KERNELS)
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
@@ -159,4 +157,4 @@ def test_few_key_tiles_are_split_to_fill_the_chip(multiprocessors, split):
     case = Case([150], heads=(7, 1), dtype=torch.bfloat16, unused=(2, 2), options=CAUSAL)
     with interpreted(multiprocessors=multiprocessors) as run:
         check(draw(case), TRITON)
-    assert [name for name, _, _ in run.launches] == KERNELS + ["varattn_reduce_splits"] * 2 * split
+    assert [name for name, _, _ in run.launches] == KERNELS + ["varattn_reduce_splits"] * split

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from varattn.backends.call import Call, Gradients, Outputs, Upstream
+from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
 from varattn.backends.cuda import placement
 from varattn.backends.cuda.variants import MAX_HEAD_SIZE
 
@@ -32,12 +32,12 @@ def why_not(call: Call) -> str | None:
     return None
 
 
-def forward(call: Call, outputs: Outputs) -> None:
-    _launcher().forward(call, outputs)
+def prepare_forward(call: Call) -> ForwardPass:
+    return _launcher().prepare_forward(call)
 
 
-def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    _launcher().backward(call, upstream, grads)
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    return _launcher().prepare_backward(call, upstream)
 
 
 @functools.cache

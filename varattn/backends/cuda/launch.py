@@ -1,20 +1,22 @@
 """Turns a call into kernel launches. It reads no device memory."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from varattn.backends import gpu as shared
-from varattn.backends.call import Call, Gradients, Outputs, Upstream
+from varattn.backends.call import BackwardPass, Call, ForwardPass, Gradients, Outputs, Upstream
 from varattn.backends.cuda import compiler, placement
 from varattn.backends.cuda.driver import Gpu
-from varattn.backends.cuda.variants import Tile, Variant
-from varattn.backends.params import Params, params_of
+from varattn.backends.cuda.variants import KERNELS, Tile, Variant
+from varattn.backends.params import Params, ParamsBuilder
 
+_FORWARD, _DQ, _DKV = KERNELS
 _CHUNK = 8  # elements in 16 bytes
-# For each multiprocessor. Two fit at once, and the heaviest tile has twice the mean work.
+# Blocks for each multiprocessor: two run at once, and a second wave evens out the heavy tiles.
 _BLOCKS_WANTED = 4
 _MAX_STRIDE = 2**32 - 1  # elements; offsets have 64 bits
 
@@ -29,54 +31,77 @@ def why_unusable(x: Tensor) -> str | None:
     """Why this tensor's GPU cannot run our kernels, with the cure; None if it can."""
     try:
         gpu = gpu_of(x)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        shared.raise_if_out_of_memory(error)
         return f"NVIDIA's driver does not answer ({error}); check that nvidia-smi works"
     return _try_out(gpu)
 
 
-def forward(call: Call, outputs: Outputs) -> None:
-    out = _room_for(outputs.out)
-    rows = {"q": _readable(call.q), "k": _readable(call.k), "v": _readable(call.v), "out": out}
-    params = params_of(call, outputs.stats, rows, {"lse": outputs.lse})
-    _launch(gpu_of(call.q), _variant("varattn_fwd", call, rows), params)
-    _deliver(out, outputs.out)
+def prepare_forward(call: Call) -> ForwardPass:
+    launch, build = _prepare(gpu_of(call.q), _variant(_FORWARD, call), call), ParamsBuilder()
+    copies = _needs_copies(call.q, call.k, call.v)
+
+    def forward(call: Call, outputs: Outputs) -> None:
+        rows = {"q": call.q, "k": call.k, "v": call.v}
+        if copies:
+            rows = {name: _readable(x) for name, x in rows.items()}
+        rows["out"] = _padded(outputs.out) if copies else outputs.out
+        launch(build(call, outputs.stats, rows, {"lse": outputs.lse}))
+        if copies:
+            _deliver(rows["out"], outputs.out)
+
+    return forward
 
 
-def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    gpu = gpu_of(call.q)
-    read = {"q": call.q, "k": call.k, "v": call.v, "out": upstream.out, "dout": upstream.dout}
-    rows = {name: _readable(x) for name, x in read.items()}
-    rows |= {"dq": _room_for(grads.dq), "dk": _room_for(grads.dk), "dv": _room_for(grads.dv)}
-    by_keys = _variant("varattn_bwd_dkv", call, rows)
-    splits = shared.splits(call, by_keys.tile.rows, _BLOCKS_WANTED * gpu.multiprocessors)
-    rows |= {f"{name}_sum": shared.split_workspace(rows[name], splits) for name in ("dk", "dv")}
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    gpu, dkv = gpu_of(call.q), _variant(_DKV, call)
+    splits = shared.splits(call, dkv.tile.rows, _BLOCKS_WANTED * gpu.multiprocessors)
+    launch_dq = _prepare(gpu, dkv._replace(kernel=_DQ), call)
+    launch_dkv, build = _prepare(gpu, dkv, call, splits), ParamsBuilder()
+    copies = _needs_copies(call.q, call.k, call.v, upstream.out, upstream.dout)
 
-    params = params_of(call, upstream.stats, rows, {"dlse": upstream.dlse, "delta": grads.delta})
-    _launch(gpu, by_keys._replace(kernel="varattn_bwd_dq"), params)  # which writes delta
-    _launch(gpu, by_keys, params, splits)
-    _deliver(rows["dq"], grads.dq)
-    for total, grad in ((rows["dk_sum"], grads.dk), (rows["dv_sum"], grads.dv)):
-        _deliver(total if splits == 1 else total.unflatten(1, (splits, -1)).sum(1), grad)
+    def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
+        rows = {"q": call.q, "k": call.k, "v": call.v, "out": upstream.out, "dout": upstream.dout}
+        dq, dk, dv, delta = grads
+        if copies:
+            rows = {name: _readable(x) for name, x in rows.items()}
+            dq, dk, dv = map(_padded, (dq, dk, dv))
+        rows.update(dq=dq, dk=dk, dv=dv)
+        if splits > 1:
+            rows["dk_sum"], rows["dv_sum"] = (shared.split_workspace(x, splits) for x in (dk, dv))
+        params = build(call, upstream.stats, rows, {"dlse": upstream.dlse, "delta": delta})
+        launch_dq(params)  # which also writes delta
+        launch_dkv(params)
+        if splits > 1:
+            dk, dv = (rows[x].unflatten(1, (splits, -1)).sum(1) for x in ("dk_sum", "dv_sum"))
+        if copies or splits > 1:
+            for written, grad in zip((dq, dk, dv), grads[:3], strict=True):
+                _deliver(written, grad)
+
+    return backward
 
 
-def _variant(kernel: str, call: Call, rows: dict[str, Tensor]) -> Variant:
-    sizes = rows["q"].shape[2], rows["v"].shape[2]
+def _variant(kernel: str, call: Call) -> Variant:
+    head_size, value_size = call.q.shape[2], call.v.shape[2]
+    sizes = head_size + -head_size % _CHUNK, value_size + -value_size % _CHUNK
     features = call.softcap > 0, call.slopes is not None, call.seed is not None
-    return Variant(kernel, call.q.dtype == torch.bfloat16, *sizes, call.group, *features)
+    bfloat = call.q.dtype == torch.bfloat16
+    return Variant(kernel, bfloat, *sizes, call.group, *features)
 
 
-def _launch(gpu: Gpu, variant: Variant, params: Params, splits: int = 1) -> None:
-    by_keys = variant.kernel == "varattn_bwd_dkv"
-    rows = params.keys.tokens if by_keys else params.queries.tokens * variant.group
-    if not rows:
-        return
+def _prepare(gpu: Gpu, variant: Variant, call: Call, splits: int = 1) -> Callable[[Params], None]:
+    """Load a kernel and size its grid."""
     kernel, tile = _loaded(gpu, variant)
-    blocks = (rows // tile.rows + params.sequences + 2) * params.kv_heads
-    shared.check_grid(blocks, shared.MOST_BLOCKS, f"sm_{gpu.arch}")
-    stream = placement.current_stream(gpu.index)
-    gpu.launch(kernel, (blocks, splits), 32 * tile.warps, stream, params)
+    rows = call.k.shape[0] if variant.kernel == _DKV else call.q.shape[0] * variant.group
+    blocks = shared.programs(rows, tile.rows, call)
+    if not blocks:
+        return lambda params: None
+    grid, threads = (blocks, splits), 32 * tile.warps
+
+    def launch(params: Params) -> None:
+        gpu.launch(kernel, grid, threads, placement.current_stream(gpu.index), params)
+
+    return launch
 
 
 @functools.cache
@@ -92,18 +117,24 @@ def _try_out(gpu: Gpu) -> str | None:
     try:
         image = compiler.probe_image(compiler.target_for(gpu.arch))
     except (RuntimeError, OSError) as error:  # the bindings raise these for a missing library
+        shared.raise_if_out_of_memory(error)
         return f"NVRTC does not work ({error}); install varattn's 'cuda' extra"
     try:
         gpu.load(image, "probe")
-    except torch.OutOfMemoryError:
-        raise  # which may pass, so it is not remembered
     except RuntimeError as error:
+        shared.raise_if_out_of_memory(error)
         major, minor = compiler.version()
         return (
             f"the driver does not take NVRTC {major}.{minor}'s code ({error}); update the driver, "
             "or install the cuda-bindings whose major version is that of torch.version.cuda"
         )
     return None
+
+
+def _needs_copies(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
+    """Whether `_readable` would copy any of them."""
+    strides, copies = shared.row_strides(q, k, v, *others)
+    return copies or (q.shape[2] | v.shape[2]) % _CHUNK != 0 or max(map(max, strides)) > _MAX_STRIDE
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -114,11 +145,12 @@ def _readable(x: Tensor) -> Tensor:
     return shared.aligned(x if max(x.stride()) <= _MAX_STRIDE else x.contiguous())
 
 
-def _room_for(result: Tensor) -> Tensor:
+def _padded(result: Tensor) -> Tensor:
+    """Where a kernel writes this result: in place, unless its heads end inside a chunk."""
     tokens, heads, size = result.shape
     return result.new_empty(tokens, heads, size + -size % _CHUNK) if size % _CHUNK else result
 
 
-def _deliver(room: Tensor, result: Tensor) -> None:
-    if room is not result:
-        result.copy_(room[..., : result.shape[2]])
+def _deliver(written: Tensor, result: Tensor) -> None:
+    if written is not result:
+        result.copy_(written[..., : result.shape[2]])

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from varattn import internals
+
 
 def on_nvidia(x: Tensor) -> bool:
     return x.is_cuda and not torch.version.hip
@@ -12,6 +14,4 @@ def device_index(x: Tensor) -> int:
     return x.get_device()
 
 
-def current_stream(index: int) -> int:
-    """torch.cuda.current_stream(index).cuda_stream, without building the object."""
-    return torch._C._cuda_getCurrentRawStream(index)
+current_stream = internals.current_stream

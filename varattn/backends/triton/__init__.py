@@ -5,7 +5,7 @@ import importlib
 import re
 from types import ModuleType
 
-from varattn.backends.call import Call, Gradients, Outputs, Upstream, past_kernel_limits
+from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream, past_kernel_limits
 
 _OLDEST = (3, 6)
 
@@ -14,12 +14,12 @@ def why_not(call: Call) -> str | None:
     return past_kernel_limits(call) or _why_not_installed() or _launcher().why_not(call)
 
 
-def forward(call: Call, outputs: Outputs) -> None:
-    _launcher().forward(call, outputs)
+def prepare_forward(call: Call) -> ForwardPass:
+    return _launcher().prepare_forward(call)
 
 
-def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    _launcher().backward(call, upstream, grads)
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    return _launcher().prepare_backward(call, upstream)
 
 
 @functools.cache

@@ -5,14 +5,20 @@ from typing import Any, NamedTuple
 
 import triton
 
-# Triton would run the C compiler again at every call, and word its error differently each time.
+from varattn import internals
+from varattn.backends.gpu import raise_if_out_of_memory
+
+# Why a driver did not start. Triton would run the C compiler again at every call, and word its
+# error differently each time.
 _failures: dict[Any, str] = {}
 
 
 class Card(NamedTuple):
     arch: str  # "sm_80", "gfx942"
-    shared_memory: int  # bytes a block
+    is_nvidia: bool
     multiprocessors: int
+    driver: Any
+    device: Any
 
 
 def current_card() -> Card:
@@ -22,31 +28,32 @@ def current_card() -> Card:
 
 def why_unusable() -> str | None:
     """Why the current GPU cannot run our kernels, with the cure; None if it can."""
-    config = triton.runtime.driver
-    before = config._active
+    before = internals.triton_driver_if_started()
     if before in _failures:
         return _failures[before]
     try:
-        driver = config.active
-        return _try_out(driver, driver.get_current_device())
+        card = current_card()
     except Exception as error:  # Triton raises many kinds, from its compiler's subprocess too
         _failures[before] = _cannot_launch(error)
         return _failures[before]
+    return _try_out(card)
 
 
 @functools.cache
 def _describe(driver: Any, device: Any) -> Card:
     target = driver.get_current_target()
     properties = driver.utils.get_device_properties(device)
-    arch = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
-    return Card(arch, properties["max_shared_mem"], properties["multiprocessor_count"])
+    is_nvidia = target.backend == "cuda"
+    arch = f"sm_{target.arch}" if is_nvidia else str(target.arch)
+    return Card(arch, is_nvidia, properties["multiprocessor_count"], driver, device)
 
 
 @functools.cache
-def _try_out(driver: Any, device: Any) -> str | None:
-    arch = _describe(driver, device).arch
-    if arch.startswith("sm_") and int(arch[3:]) < 80:
-        return f"Triton uses no tensor cores on {arch}; it needs sm_80 (Ampere) or newer"
+def _try_out(card: Card) -> str | None:
+    if card.is_nvidia and int(card.arch[3:]) < 80:
+        return f"Triton uses no tensor cores on {card.arch}; it needs sm_80 (Ampere) or newer"
+    if not isinstance(varattn_probe, triton.JITFunction):
+        return "TRITON_INTERPRET is set, and Triton's interpreter gets bfloat16 wrong; unset it"
     try:
         varattn_probe[(1,)](enable_fp_fusion=True)
     except Exception as error:
@@ -55,6 +62,7 @@ def _try_out(driver: Any, device: Any) -> str | None:
 
 
 def _cannot_launch(error: Exception) -> str:
+    raise_if_out_of_memory(error)
     return (
         f"Triton cannot launch a kernel ({type(error).__name__}: {error}); it needs a GPU with its "
         "driver, a C compiler and Python's headers"

@@ -1,205 +1,215 @@
-"""Turns a call into kernel launches. It reads no device memory."""
+"""Prepares a call's kernel launches, so that a repeat only passes its tensors. Reads no GPU memory.
 
+Groups of arguments go to the kernels as plain tuples, in the order of kernels/arguments.py.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from varattn.backends import dropout, gpu
-from varattn.backends.call import UNBOUNDED, Call, Gradients, Outputs, Upstream
-from varattn.backends.triton.card import Card, current_card, why_unusable
-from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
-from varattn.backends.triton.kernels.backward import (
-    varattn_bwd_dkv,
-    varattn_bwd_dq,
-    varattn_reduce_splits,
+from varattn.backends.call import (
+    UNBOUNDED,
+    BackwardPass,
+    Call,
+    ForwardPass,
+    Gradients,
+    Outputs,
+    Upstream,
 )
-from varattn.backends.triton.kernels.forward import varattn_fwd
-from varattn.backends.triton.tiles import Tile, Tiles, length_class
-from varattn.backends.triton.variants import family_of, power_of_two
+from varattn.backends.triton import compiler
+from varattn.backends.triton.card import current_card, why_unusable
+from varattn.backends.triton.shapes import ShapeClass, tiles_for
+from varattn.backends.triton.tiles import Tiles, length_class
 
-_ALWAYS_FITS = 2**22  # programs in a grid
 # A tile of keys is heavy if more queries see it than both 1/48 of the pack's and 256.
 _HEAVY_SHARE, _LEAST_HEAVY = 48, 256
-
-_ABSENT = Rows(None, 0, 0, None)
+_MOST_TILE_ROWS = 256
 
 
 def why_not(call: Call) -> str | None:
-    return _on_device_of(call.q, why_unusable)
+    return _on_device(call.q.get_device(), why_unusable) if call.q.is_cuda else why_unusable()
 
 
-def forward(call: Call, outputs: Outputs) -> None:
-    _on_device_of(call.q, lambda: Launcher(call).forward(outputs))
+def prepare_forward(call: Call) -> ForwardPass:
+    if call.q.is_cuda and torch.cuda.device_count() > 1:
+        on_its_device = functools.partial(_on_device, call.q.get_device())
+        return functools.partial(on_its_device, on_its_device(Forward, call).run)
+    return Forward(call).run
 
 
-def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
-    upstream = upstream._replace(dout=gpu.aligned(upstream.dout))  # at most one copy for both
-
-    def both() -> None:
-        launcher = Launcher(call)
-        launcher.dq(upstream, grads)
-        launcher.dkv(upstream, grads)
-
-    _on_device_of(call.q, both)
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    if call.q.is_cuda and torch.cuda.device_count() > 1:
+        on_its_device = functools.partial(_on_device, call.q.get_device())
+        return functools.partial(on_its_device, on_its_device(Backward, call, upstream).run)
+    return Backward(call, upstream).run
 
 
-class Launcher:
-    """The three kernels for one call. Each method returns the tile that it used."""
+def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Triton compiles for the current device and launches there, whatever the tensors' is."""
+    if torch.cuda.current_device() == index:
+        return function(*arguments)
+    with torch.cuda.device(index):
+        return function(*arguments)
 
-    def __init__(self, call: Call) -> None:
-        q, k, v, dtype = call.q, call.k, call.v, call.q.dtype
-        self.queries, heads, head_size = q.shape
-        self.keys, self.kv_heads, value_size = v.shape
-        self.group = heads // self.kv_heads
-        self.sequences = call.cu_q.numel() - 1
-        self.call, self.card = call, current_card()
 
-        dropping = call.seed is not None
-        self.arguments = (
-            _rows(q, self.group),
-            _rows(k),
-            _rows(v),
-            Pack(
-                call.cu_q.contiguous(),
-                call.cu_k.contiguous(),
-                _dense(call.used_q),
-                _dense(call.used_k),
+class _Pass:
+    """What both passes work out once. The tile tuner gives `tiles`; otherwise the table does."""
+
+    def __init__(self, call: Call, upstream: Upstream | None, tiles: Tiles | None) -> None:
+        q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *_ = call
+        (queries, heads, head_size), (keys, kv_heads, value_size) = q.shape, v.shape
+        self.card = card = current_card()
+        self.group, sequences = heads // kv_heads, cu_q.numel() - 1
+        self.stream = functools.partial(card.driver.get_current_stream, card.device)
+        self.lengths = (sequences, queries, keys, call.left, call.right)
+        self.numbers: tuple[Any, ...] = (call.scale, call.softcap or None, None, None)
+        if seed is not None:
+            dropping = (dropout.threshold(call.dropout_p), 1 / (1 - call.dropout_p))
+            self.numbers = self.numbers[:2] + dropping
+
+        inputs = (q, k, v) if upstream is None else (q, k, v, upstream.dout, upstream.out)
+        self.strides, self.copies = gpu.row_strides(*inputs)
+        # Upper bounds in elements, over the inputs and the dense results.
+        token_strides, head_strides = zip(*self.strides, strict=True)
+        token_stride = max(*token_strides, heads * head_size, heads * value_size)
+        head_stride = max(*head_strides, head_size, value_size)
+
+        tf32 = q.dtype == torch.float32 and (card.is_nvidia or card.arch == "gfx942")
+        self.shape = ShapeClass(
+            arch=card.arch,
+            dtype=q.dtype,
+            tf32=tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            value_size=value_size,
+            index_dtypes=(
+                cu_q.dtype,
+                cu_k.dtype,
+                (cu_q if used_q is None else used_q).dtype,
+                (cu_k if used_k is None else used_k).dtype,
             ),
-            Scoring(
-                call.scale,
-                call.softcap or None,
-                call.slopes,
-                call.sinks,
-                call.seed,
-                dropout.threshold(call.dropout_p) if dropping else None,
-                1 / (1 - call.dropout_p) if dropping else None,
-            ),
-            self.sequences,
-            self.queries,
-            self.keys,
-            call.left,
-            call.right,
+            windowed=call.left != UNBOUNDED,
+            slopes_stride=None if slopes is None else call.slopes_stride,
+            softcap=call.softcap > 0,
+            sinks=sinks is not None,
+            dropout=seed is not None,
+            dlse=upstream is not None and upstream.dlse is not None,
+            far_apart=(token_stride + 1) * _MOST_TILE_ROWS + head_stride * self.group >= 2**31,
+            over_2gb=not card.is_nvidia and _spans_2gb(call, inputs),
         )
-        self.family = family_of(
-            self.card,
-            dtype,
-            dtype == torch.float32 and _tf32_allowed(self.card),
-            heads,
-            self.kv_heads,
-            head_size,
-            value_size,
-            length_class(self.keys, self.sequences, call.longest_k, call.left + call.right),
-            call.left != UNBOUNDED,
-            0 if call.slopes is None else call.slopes.stride(0),
-            call.slopes is not None,
-            call.softcap > 0,
-            dropping,
+        self.length = length_class(keys, sequences, call.longest_k, call.left + call.right)
+        if tiles is None:
+            compiler.compile_ahead(card, self.shape, upstream is not None)
+        self.tiles = tiles or tiles_for(self.shape, self.length)
+
+    def common_arguments(self, call: Call) -> tuple[Any, ...]:
+        """Those that the three attention kernels start with."""
+        q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *_ = call
+        if self.copies:
+            q, k, v = map(gpu.aligned, (q, k, v))
+        cu_q, cu_k, strides = cu_q.contiguous(), cu_k.contiguous(), self.strides
+        pack = (
+            cu_q,
+            cu_k,
+            cu_q if used_q is None else used_q.contiguous(),
+            cu_k if used_k is None else used_k.contiguous(),
+            0 if used_q is None else 1,
+            0 if used_k is None else 1,
         )
-        self.tiles: Tiles = self.family.tiles
+        scale, softcap, drop_below, kept_scale = self.numbers
+        scoring = (scale, softcap, slopes, sinks, seed, drop_below, kept_scale)
+        return (q, *strides[0]), (k, *strides[1]), (v, *strides[2]), pack, scoring, *self.lengths
 
-    def forward(self, outputs: Outputs) -> Tile:
-        out, lse, stats = outputs
-        return self._launch(varattn_fwd, self.tiles.forward, (), _rows(out, self.group), lse, stats)
 
-    def dq(self, upstream: Upstream, grads: Gradients) -> Tile:
-        dout, dlse, out, stats = upstream
-        arguments = (
-            _rows(dout, self.group),
-            stats,
-            grads.delta,
-            _rows(out, self.group),
-            dlse,
-            _rows(grads.dq, self.group),
-        )
-        return self._launch(varattn_bwd_dq, self.tiles.dq, (), *arguments)
+class Forward(_Pass):
+    def __init__(self, call: Call, tiles: Tiles | None = None) -> None:
+        super().__init__(call, None, tiles)
+        shape, rows = self.shape, call.q.shape[0] * self.group
+        self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
+        self.grid = (gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs), 1, 1)
+        self.out_strides = (shape.heads * shape.value_size, shape.value_size)
 
-    def dkv(self, upstream: Upstream, grads: Gradients) -> Tile:
-        """It reads the delta that `dq` wrote."""
-        splits = gpu.splits(self.call, self.tiles.dkv.keys, self.card.multiprocessors)
-        dk, dv = gpu.split_workspace(grads.dk, splits), gpu.split_workspace(grads.dv, splits)
+    def run(self, call: Call, outputs: Outputs) -> None:
+        if self.grid[0]:
+            (out, lse, stats), (launch, variant, _, _) = outputs, self.kernel
+            own = ((out, *self.out_strides), lse, stats, variant)
+            launch(self.grid, self.stream(), self.common_arguments(call) + own)
+
+
+class Backward(_Pass):
+    """The dQ kernel, which also writes delta, and then the dK/dV kernel, which reads it."""
+
+    def __init__(self, call: Call, upstream: Upstream, tiles: Tiles | None = None) -> None:
+        super().__init__(call, upstream, tiles)
+        card, shape, (_, queries, keys, _, _) = self.card, self.shape, self.lengths
+        self.copies |= upstream.stats.data_ptr() % 16 != 0
+        self.strides += [
+            (shape.heads * shape.head_size, shape.head_size),
+            (shape.kv_heads * shape.head_size, shape.head_size),
+            (shape.kv_heads * shape.value_size, shape.value_size),
+        ]
+        kernel = compiler.dq_kernel(card, shape, self.tiles.dq)
+        programs = gpu.programs(queries * self.group, kernel.tile.rows, call, kernel.most_programs)
+        self.dq_launches = [(kernel, (programs, 1, 1))] if programs else []
+
+        self.splits = gpu.splits(call, self.tiles.dkv.keys, card.multiprocessors)
         # A heavy tile that starts late leaves the chip idle, so heavy tiles get a round first.
-        heavy = min(max(self.queries // _HEAVY_SHARE, _LEAST_HEAVY), self.queries)
-        rounds = 2 if min(self.call.longest_q or self.queries, self.queries) > heavy else 1
-        inputs = _rows(upstream.dout, self.group), upstream.stats, grads.delta
-        shared = (varattn_bwd_dkv, self.tiles.dkv, (splits, rounds), *inputs)
-        heavy_rows = heavy * self.group
-        if self.tiles.dkv.launches == 1:
-            tile = self._launch(*shared, _rows(dk), _rows(dv), heavy_rows)
-        else:
-            self._launch(*shared, _ABSENT, _rows(dv), heavy_rows)
-            tile = self._launch(*shared, _rows(dk), _ABSENT, heavy_rows)
-        if splits > 1:
-            _reduce_splits(dk, grads.dk, splits)
-            _reduce_splits(dv, grads.dv, splits)
-        return tile
+        heavy = min(max(queries // _HEAVY_SHARE, _LEAST_HEAVY), queries)
+        self.heavy_rows = heavy * self.group
+        rounds = 2 if min(call.longest_q or queries, queries) > heavy else 1
+        self.dkv_launches = []
+        for kernel, has_dk, has_dv in compiler.dkv_kernels(card, shape, self.tiles.dkv):
+            if programs := gpu.programs(keys, kernel.tile.keys, call, kernel.most_programs):
+                # Triton multiplies the axes in a C int, and launches nothing if that overflows.
+                fits = programs * self.splits * rounds <= gpu.MOST_BLOCKS
+                grid = (programs, self.splits, rounds if fits else 1)
+                self.dkv_launches.append((kernel, grid, has_dk, has_dv))
 
-    def _launch(
-        self, kernel: Any, wanted: Tile, more_axes: tuple[int, ...], *arguments: Any
-    ) -> Tile:
-        by_keys = kernel is varattn_bwd_dkv
-        extent = self.keys if by_keys else self.queries * self.group
-        while True:
-            tile, variant = self.family.fitted(kernel.fn, wanted)
-            if not extent:
-                return tile
-            whole_tiles = extent // (tile.keys if by_keys else tile.rows)
-            programs = (whole_tiles + self.sequences + 2) * self.kv_heads
-            if programs > _ALWAYS_FITS:
-                gpu.check_grid(programs, _most_programs(self.card, tile), self.card.arch)
-            try:
-                kernel.run(
-                    *self.arguments,
-                    *arguments,
-                    variant,
-                    grid=(programs, *more_axes),
-                    warmup=False,
-                    num_warps=tile.warps,
-                    num_stages=tile.stages,
-                    enable_fp_fusion=True,
-                    **({"maxnreg": tile.registers} if tile.registers else {}),
-                )
-                return tile
-            except triton.OutOfResources:
-                if not self.family.step_down(kernel.fn, wanted):
-                    raise
+    def run(self, call: Call, upstream: Upstream, grads: Gradients) -> None:
+        (dout, dlse, out, stats), (dq, dk, dv, delta) = upstream, grads
+        if self.copies:
+            dout, out = gpu.aligned(dout), gpu.aligned(out)
+            stats = stats.clone() if stats.data_ptr() % 16 else stats
+        _, _, _, dout_strides, out_strides, dq_strides, dk_strides, dv_strides = self.strides
+        shared, stream = self.common_arguments(call), self.stream()
+        shared += ((dout, *dout_strides), stats, delta)
+        for (launch, variant, _, _), grid in self.dq_launches:
+            launch(grid, stream, (*shared, (out, *out_strides), dlse, (dq, *dq_strides), variant))
 
+        dk_workspace = dv_workspace = (delta, 0, 0)  # with one split they are not touched
+        if self.splits > 1:
+            dk_workspace, dv_workspace = (self._workspace(x) for x in (dk, dv))
+        for (launch, variant, _, _), grid, has_dk, has_dv in self.dkv_launches:
+            own = (
+                (dk, *dk_strides) if has_dk else compiler.ABSENT,
+                (dv, *dv_strides) if has_dv else compiler.ABSENT,
+                dk_workspace, dv_workspace, self.heavy_rows, variant,
+            )  # fmt: skip
+            launch(grid, stream, shared + own)
+        if self.splits > 1 and self.dkv_launches:
+            launch, constants = compiler.reduce_kernel(self.card, self.shape)
+            *widths, block = constants
+            grid = (dk.shape[0], -(-max(widths) // block), 1)
+            launch(
+                grid, stream, (dk_workspace[0], dv_workspace[0], dk, dv, self.splits, *constants)
+            )
 
-def _on_device_of(x: Tensor, action: Callable[[], Any]) -> Any:
-    """Triton launches on the current device's current stream."""
-    if x.is_cuda and x.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(x.device):
-            return action()
-    return action()
+    def _workspace(self, grad: Tensor) -> tuple[Tensor, int, int]:
+        sums = gpu.split_workspace(grad, self.splits)
+        return sums, sums.stride(0), sums.stride(1)
 
 
-def _most_programs(card: Card, tile: Tile) -> int:
-    """CUDA counts a grid in blocks, and HIP in threads."""
-    return gpu.MOST_BLOCKS if card.arch.startswith("sm_") else (2**32 - 1) // (64 * tile.warps)
-
-
-def _tf32_allowed(card: Card) -> bool:
-    has_tf32 = card.arch.startswith("sm_") or card.arch == "gfx942"
-    return has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def _rows(x: Tensor, group: int = 1) -> Rows:
-    """A tile spans `group` of the tensor's heads."""
-    x = gpu.aligned(x)
-    token_stride, head_stride, _ = x.stride()
-    far_apart = (token_stride + 1) * 256 + head_stride * group >= 2**31
-    return Rows(x, token_stride, head_stride, 1 if far_apart else None)
-
-
-def _dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
-
-
-def _reduce_splits(splits: Tensor, total: Tensor, count: int) -> None:
-    tokens, heads, size = total.shape
-    width = heads * size
-    block = min(power_of_two(width), 1024)
-    grid = (tokens * triton.cdiv(width, block),)
-    varattn_reduce_splits[grid](splits, total, count, width, block, enable_fp_fusion=True)
+def _spans_2gb(call: Call, inputs: tuple[Tensor, ...]) -> bool:
+    """Whether any tensor of the pass may. On AMD, Triton gives smaller ones 32-bit offsets."""
+    (queries, heads, size), (keys, kv_heads, value_size) = call.q.shape, call.v.shape
+    elements = [
+        1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)) for x in inputs
+    ]
+    elements.append(max(queries * heads, keys * kv_heads) * max(size, value_size))  # the results
+    others = 8 * heads * max(queries, call.cu_q.numel())  # the statistics, slopes and boundaries
+    return max(max(elements) * call.q.itemsize, others) >= 2**31

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from varattn.backends.triton.tile_table import SAME_AS, TABLE
 
+LENGTH_CLASSES = ("short", "long")
 _LONG = 1024  # tokens
 
 
@@ -17,7 +18,7 @@ class Tile(NamedTuple):
     # only when an accumulator is at least as tall as it is wide; otherwise P goes through memory.
     chunk: int = 256
     launches: int = 1  # 2 computes dK and dV apart, where registers are too few for both
-    registers: int = 0  # a thread's most on NVIDIA, to fit one more block; 0 leaves it open
+    registers: int = 0  # NVIDIA's limit for a thread, to fit one more block; 0 sets none
 
 
 class Tiles(NamedTuple):
@@ -54,7 +55,7 @@ def choose(kind: TileClass) -> Tiles:
 def without_wgmma(tiles: Tiles) -> Tiles:
     """Tiles too short for Hopper's 64-row product, so that Triton uses mma.sync.
 
-    Operands that are not loaded asynchronously take turns at one address in shared memory. For
+    Triton stages the operands that it cannot load asynchronously through one shared buffer. For
     those, ptxas 12.8 can leave a wgmma's descriptor unset, and the result is then wrong.
     """
     forward, dq, dkv = (tile._replace(warps=4, registers=0) for tile in tiles)

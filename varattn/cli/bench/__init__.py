@@ -172,10 +172,9 @@ def _read_lengths(given: str) -> list[int]:
 
 def _backend_name(shape: Shape) -> str:
     try:
-        chosen = backends.choose(Problem([1], shape).call())
+        return backends.chosen_name(Problem([1], shape).call())
     except ValueError as error:
         raise UsageError(str(error)) from error
-    return backends.name_of(chosen)
 
 
 def _new_folder(wanted: Path | None) -> Path:

@@ -10,9 +10,13 @@ from typing import TypeVar
 
 import torch
 
+from varattn import internals
+
 Key = TypeVar("Key")
 _SAMPLE_SECONDS = 0.01  # shorter calls are timed in a row, so that waiting for a GPU costs little
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
+_GPU_CALLS, _GPU_ROUNDS = 4, 5
+_HEAD_STARTS = (10**7, 10**8, 5 * 10**8)  # GPU cycles: about 5, 50 and 250 ms
 
 
 def median_seconds(
@@ -43,6 +47,35 @@ def median_seconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def median_gpu_seconds(jobs: Mapping[Key, Callable[[], object]]) -> dict[Key, float]:
+    """Time a call on the GPU alone, as if the host were infinitely fast. The jobs take turns.
+
+    A job that waits for the GPU, or that queues too many kernels, gets no figure.
+    """
+    samples: dict[Key, list[float]] = {name: [] for name in jobs}
+    for _ in range(_GPU_ROUNDS):
+        for name in list(samples):
+            tries = (_time_on_gpu(jobs[name], cycles) for cycles in _HEAD_STARTS)
+            if (seconds := next((x for x in tries if x is not None), None)) is None:
+                del samples[name]
+            else:
+                samples[name].append(seconds)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _time_on_gpu(job: Callable[[], object], head_start: int) -> float | None:
+    """Queue the calls behind a kernel that spins. None if that ended before all were queued."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    internals.keep_gpu_busy(head_start)
+    start.record()
+    for _ in range(_GPU_CALLS):
+        job()
+    end.record()
+    caught_up = start.query()
+    end.synchronize()
+    return None if caught_up else start.elapsed_time(end) / 1e3 / _GPU_CALLS
+
+
 def peak_bytes(job: Callable[[], object], device: torch.device) -> int:
     """The most that torch holds during a job, beyond what it held before."""
     if device.type == "cuda":
@@ -52,12 +85,12 @@ def peak_bytes(job: Callable[[], object], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no statistics, but it tells the profiler of each change.
     os.environ.setdefault("KINETO_LOG_LEVEL", "9")  # or the profiler writes to stderr
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        torch.autograd._enable_record_function(False)  # a record of every op would take gigabytes
-        try:
-            job()
-        finally:
-            torch.autograd._enable_record_function(True)
+    # A record of every op would take gigabytes.
+    with (
+        torch.autograd.profiler.profile(profile_memory=True) as profile,
+        internals.ops_unrecorded(),
+    ):
+        job()
     events = profile.kineto_results.events() if profile.kineto_results else []
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(itertools.accumulate((size for _, size in changes), initial=0))

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from varattn import backends
+from varattn import backends, internals
 from varattn.api.attention import varlen_attention
 from varattn.api.packing import pad_input
 from varattn.cli.bench.problem import Problem
@@ -45,7 +46,7 @@ def _varattn_cuda(problem: Problem) -> Peer:
     """Our CUDA kernel, on a card where another backend is the first choice."""
     if reason := backends.cuda.why_not(problem.call()):
         raise Unavailable(reason)
-    if backends.choose(problem.call()) is backends.cuda:
+    if backends.chosen_name(problem.call()) == "cuda":
         raise Unavailable(f"the {OURS} row has this backend already")
     return _varattn(problem, "cuda")
 
@@ -72,7 +73,7 @@ def _torch_varlen(problem: Problem) -> Peer:
     """PyTorch's own copy of flash-attn 2."""
     from torch.nn.attention import varlen
 
-    _require_kernel("aten::_flash_attention_forward", problem.shape.device)
+    _require_kernel("flash_attention_forward", problem.shape.device)
     cu, longest = problem.cu_seqlens, problem.longest
     options: dict[str, Any] = {"window_size": (-1, 0)}
     if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
@@ -83,21 +84,52 @@ def _torch_varlen(problem: Problem) -> Peer:
 
 def _sdpa_efficient(problem: Problem) -> Peer:
     """SDPA's memory-efficient kernel at its best: on the pack, as it runs for nested tensors."""
-    _require_kernel("aten::_efficient_attention_forward", problem.shape.device)
+    _require_kernel("efficient_attention_forward", problem.shape.device)
     cu, longest = problem.cu_seqlens, problem.longest
     causal, keep_lse = 1, True
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (_repeated(x, q.shape[1]) for x in (k, v))
-        return torch.ops.aten._efficient_attention_forward(
+        return internals.aten_op("efficient_attention_forward")(
             q[None], k[None], v[None], None, cu, cu, longest, longest, 0.0, causal, keep_lse
         )[0][0]
 
     return Peer(attend)
 
 
+def _cudnn(problem: Problem) -> Peer:
+    """cuDNN's kernel for a pack, or its dense one where all the lengths are equal."""
+    _require_kernel("cudnn_attention_forward", problem.shape.device)
+    cu, longest = problem.cu_seqlens, problem.longest
+    if min(problem.lengths) == longest:
+        return Peer(
+            _cudnn_dense,
+            lambda x: x.unflatten(0, (-1, longest)).transpose(1, 2),
+            lambda x: x.transpose(1, 2).flatten(0, 1),
+        )
+    if longest <= 128:
+        raise Unavailable("its kernel for packs needs a sequence of over 128 tokens")
+    kernel, keep_lse, causal = internals.aten_op("cudnn_attention_forward"), True, True
+    return Peer(
+        lambda q, k, v: kernel(q, k, v, None, cu, cu, longest, longest, keep_lse, 0.0, causal)[0]
+    )
+
+
+def _cudnn_dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def _cudnn_repeated(problem: Problem) -> Peer:
+    """For a cuDNN whose kernel for packs does not take grouped heads."""
+    attend, heads = _cudnn(problem).attend, problem.shape.heads
+    if attend is _cudnn_dense or heads == problem.shape.kv_heads:
+        raise Unavailable("it is only for uneven lengths with grouped heads")
+    return Peer(lambda q, k, v: attend(q, _repeated(k, heads), _repeated(v, heads)))
+
+
 def _require_kernel(op: str, device: torch.device) -> None:
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op, device.type.upper()):
+    if not internals.has_aten_kernel(op, device):
         raise Unavailable(f"torch has no kernel for it on the {device.type}")
 
 
@@ -153,22 +185,23 @@ def _sdpa_masked(problem: Problem) -> Peer:
 
 
 def _sdpa_each(problem: Problem) -> Peer:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        parts = (map(_as_one_row, x.split(problem.lengths)) for x in (q, k, v))
-        outs = [_from_one_row(out) for out in map(_causal_sdpa, *parts)]
-        return torch.cat(outs) if len(outs) > 1 else outs[0]
+    return Peer(functools.partial(causal_sdpa_each, problem.lengths))
 
-    return Peer(attend)
+
+def causal_sdpa_each(lengths: list[int], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    sequences = (map(_as_one_row, x.split(lengths)) for x in (q, k, v))
+    outs = [_from_one_row(out) for out in map(_causal_sdpa, *sequences)]
+    return torch.cat(outs) if len(outs) > 1 else outs[0]
 
 
 def _causal_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.is_cuda and _lacks_flash(q.device):  # grouped heads would send it to the unfused kernel
+    if q.is_cuda and lacks_flash(q.device):  # grouped heads would send it to the unfused kernel
         k, v = (_repeated(x, q.shape[1]) for x in (k, v))
     return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=k.shape[1] < q.shape[1])
 
 
 @functools.cache
-def _lacks_flash(device: torch.device) -> bool:
+def lacks_flash(device: torch.device) -> bool:
     built = torch.backends.cuda.is_flash_attention_available()
     return not built or torch.cuda.get_device_capability(device) < (8, 0)
 
@@ -201,6 +234,8 @@ PEERS: dict[str, Callable[[Problem], Peer]] = {
     "flash-attn-3": functools.partial(_flash_attn, "flash_attn_interface"),
     "flash-attn-4": functools.partial(_flash_attn, "flash_attn.cute"),
     "torch-varlen": _torch_varlen,
+    "cudnn": _cudnn,
+    "cudnn-repeated": _cudnn_repeated,
     "flex": _flex,
     "sdpa-efficient": _sdpa_efficient,
     "sdpa-padded": _sdpa_padded,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from varattn.api.attention import varlen_attention
 from varattn.backends.call import Call
-from varattn.plan.checks import Options, describe_call
+from varattn.plan.describe import describe_batch, describe_call
 
 _RESULTS = ("output", "dQ", "dK", "dV")
 
@@ -49,8 +49,8 @@ class Problem:
         self.forward_flops, self.backward_flops = (n * 2 * shape.head_size * scores for n in (2, 5))
 
     def call(self) -> Call:
-        arguments = (self.q, self.k, self.v, self.cu_seqlens, self.longest)
-        return describe_call(*arguments, True, None, None, Options())
+        batch = describe_batch(self.cu_seqlens, self.longest, causal=True)
+        return describe_call(batch, self.q, self.k, self.v)
 
     @functools.cached_property
     def _truth(self) -> tuple[Tensor, ...]:

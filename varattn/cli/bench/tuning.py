@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from varattn.backends.call import Gradients, Outputs, Upstream
-from varattn.backends.triton.launch import Launcher
+from varattn.backends.triton.launch import Backward, Forward
+from varattn.backends.triton.shapes import tile_class
 from varattn.backends.triton.tiles import Tile, Tiles
 from varattn.cli.bench.measure import median_seconds
 from varattn.cli.bench.peers import Unavailable
@@ -19,14 +20,14 @@ _WORTH_IT = 0.98  # a smaller gain is noise
 
 def tune(problem: Problem, seconds_each: float, log: Callable[[str], None]) -> str | None:
     """The winners as a row of the tile table; None if a kernel gave no right result."""
-    start = Launcher(problem.call())
+    start = Forward(problem.call())
     winners = []
     for kernel, tile in zip(Tiles._fields, start.tiles, strict=True):
-        job = functools.partial(_checked_job, problem, kernel)
+        job = functools.partial(_checked_job, problem, start.tiles, kernel)
         winners.append(_climb(kernel, tile, job, problem, seconds_each, log))
     if None in winners:
         return None
-    arch, precision, size, length = start.family.tile_class
+    arch, precision, size, length = tile_class(start.shape, start.length)
     tiles = ", ".join(_written(tile) for tile in winners if tile)
     return f'("{arch}", "{precision}", {size}, "{length}"): ({tiles}),'
 
@@ -83,23 +84,25 @@ def _climb(
         best = winner
 
 
-def _checked_job(problem: Problem, kernel: str, tile: Tile) -> Callable[[], object]:
+def _checked_job(problem: Problem, tiles: Tiles, kernel: str, tile: Tile) -> Callable[[], object]:
     """Run both passes with this tile in one kernel, check them, and return that kernel's launch."""
-    call = problem.call()
-    launcher, outputs, grads = Launcher(call), Outputs.empty(call), Gradients.empty(call)
-    launcher.tiles = launcher.tiles._replace(**{kernel: tile})
+    call, tiles = problem.call(), tiles._replace(**{kernel: tile})
+    outputs, grads = Outputs.empty(call), Gradients.empty(call)
     for result in (*outputs, *grads):
         result.fill_(math.nan)  # the allocator may hand back the last candidate's right answer
     upstream = Upstream(problem.dout, None, outputs.out, outputs.stats)
-    jobs = {
-        "forward": functools.partial(launcher.forward, outputs),
-        "dq": functools.partial(launcher.dq, upstream, grads),
-        "dkv": functools.partial(launcher.dkv, upstream, grads),
-    }
-    if {name: job() for name, job in jobs.items()}[kernel] != tile:
+    forward, backward = Forward(call, tiles), Backward(call, upstream, tiles)
+    dq, dkv = backward.dq_launches[0][0], backward.dkv_launches[-1][0]
+    if getattr(Tiles(forward.kernel.tile, dq.tile, dkv.tile), kernel) != tile:
         raise Unavailable("it does not fit the card")
+    forward.run(call, outputs)
+    backward.run(call, upstream, grads)
     problem.check([outputs.out, grads.dq, grads.dk, grads.dv])
-    return jobs[kernel]
+    if kernel == "forward":
+        return functools.partial(forward.run, call, outputs)
+    other_kernel = backward.dkv_launches if kernel == "dq" else backward.dq_launches
+    other_kernel.clear()
+    return functools.partial(backward.run, call, upstream, grads)
 
 
 def _written(tile: Tile) -> str:

@@ -46,16 +46,7 @@ class Runner:
 
 def _footprints(params):
     """By address. Of two tensors that start together, the one that reaches further."""
-    call, stats, rows, arrays, *indices = params.tensors
-    tensors = [
-        call.slopes,
-        call.sinks,
-        call.seed,
-        *stats,
-        *rows.values(),
-        *arrays.values(),
-        *indices,
-    ]
+    tensors = [*params.tensors, *params.tensors[2]]  # and each half of the statistics
     found = [Footprint(x) for x in tensors if torch.is_tensor(x) and x.numel()]
     return {x.start: x for x in sorted(found, key=lambda x: x.stop)}
 

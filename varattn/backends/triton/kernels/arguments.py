@@ -2,10 +2,6 @@
 
 from typing import Any, NamedTuple
 
-# Triton specialises an integer inside a tuple on being 1 or a multiple of 16. So these travel
-# alone, and a new pack never compiles a new kernel.
-LENGTHS = ["sequences", "queries", "keys", "left", "right"]
-
 # A tile of rows, as one tensor for each chunk of columns. Kernels quote this name in signatures,
 # where Triton refuses other globals.
 Chunks = tuple[Any, ...]
@@ -17,16 +13,21 @@ class Rows(NamedTuple):
     data: Any
     token_stride: Any
     head_stride: Any
-    far_apart: Any  # 1 if offsets within a tile need 64 bits, else None
 
 
 class Pack(NamedTuple):
-    """Where the sequences lie. `used_q` and `used_k` may be None."""
+    """Where the sequences lie.
+
+    `used_q` is read only if `has_used_q` is 1. That is a run-time flag because a training run may
+    meet its first batch with padding, or without, after hundreds of steps.
+    """
 
     cu_q: Any
     cu_k: Any
     used_q: Any
     used_k: Any
+    has_used_q: Any
+    has_used_k: Any
 
 
 class Scoring(NamedTuple):
@@ -42,10 +43,11 @@ class Scoring(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A head, cut into chunks. Their widths are powers of two, all equal but the last."""
+    """How heads are loaded: in chunks whose widths are powers of two, all equal but the last."""
 
     size: int
     widths: tuple[int, ...]
+    far_apart: bool  # offsets within a tile need 64 bits
 
 
 class Variant(NamedTuple):

@@ -7,7 +7,7 @@ dQ = dS K    dK = dS' Q    dV = P' dO
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.kernels.arguments import LENGTHS, Pack, Rows, Scoring
+from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
 from varattn.backends.triton.kernels.memory import (
     load_rows,
     load_stat,
@@ -41,7 +41,7 @@ from varattn.backends.triton.kernels.sequence import (
 )
 
 
-@triton.jit(do_not_specialize=LENGTHS)
+@triton.jit
 def varattn_bwd_dq(
     q_rows: Rows,
     k_rows: Rows,
@@ -109,7 +109,7 @@ def varattn_bwd_dq(
     store_rows(dq_rows, place, owned, seeing, dq, scoring.scale, V.qk)
 
 
-@triton.jit(do_not_specialize=[*LENGTHS, "heavy_rows"])
+@triton.jit
 def varattn_bwd_dkv(
     q_rows: Rows,
     k_rows: Rows,
@@ -126,13 +126,17 @@ def varattn_bwd_dkv(
     deltas: tl.tensor,
     dk_rows: Rows,
     dv_rows: Rows,
+    dk_workspace: Rows,
+    dv_workspace: Rows,
     heavy_rows: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """dK and dV for one tile of keys, summed over the group. Its tiles are (keys, rows).
 
-    The grid's second axis splits the rows into splits. Split i writes head i * Hkv + kv_head.
-    A third axis of 2 makes two rounds: the tiles that see over `heavy_rows` rows, then the rest.
+    The grid's second axis splits the loop over the rows. If there are several splits, split i
+    writes its float32 sums to head i * Hkv + kv_head of the workspaces.
+    A third axis of 2 makes two rounds: first the tiles that see over `heavy_rows` rows, so that
+    they do not start late, and then the rest.
     If `dk_rows` or `dv_rows` has no data, the compiler drops the work that only it needed.
     """
     kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n, V)
@@ -191,23 +195,49 @@ def varattn_bwd_dkv(
         dk = add_weighted(dk, p * (dp - delta[None, :]) * softcap_derivative, q, V)
 
     owned = key < k_slot.size
-    split = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
-    if dk_rows.data is not None:
-        store_rows(dk_rows, split, owned, live, dk, scoring.scale, V.qk)
-    if dv_rows.data is not None:
-        kept_scale = 1.0 if scoring.seed is None else scoring.kept_scale
-        store_rows(dv_rows, split, owned, live, dv, kept_scale, V.vo)
+    kept_scale = 1.0 if scoring.seed is None else scoring.kept_scale
+    # One kernel serves both cases, so that a pack with few keys compiles nothing new.
+    if tl.num_programs(1) == 1:
+        if dk_rows.data is not None:
+            store_rows(dk_rows, key_place, owned, live, dk, scoring.scale, V.qk)
+        if dv_rows.data is not None:
+            store_rows(dv_rows, key_place, owned, live, dv, kept_scale, V.vo)
+    else:
+        split = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
+        if dk_rows.data is not None:
+            store_rows(dk_workspace, split, owned, live, dk, scoring.scale, V.qk)
+        if dv_rows.data is not None:
+            store_rows(dv_workspace, split, owned, live, dv, kept_scale, V.vo)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def varattn_reduce_splits(
-    splits: tl.tensor, total: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    dk_workspace: tl.tensor,
+    dv_workspace: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    splits: tl.tensor,
+    DK_WIDTH: tl.constexpr,
+    DV_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """total[token, :] = the sum of splits[token, i, :], in the order of i."""
-    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    running = tl.full((BLOCK,), 0.0, tl.float32)
-    for split in tl.range(count):
-        running += tl.load(splits + (token * count + split) * WIDTH + column, column < WIDTH, 0.0)
-    tl.store(total + token * WIDTH + column, running.to(total.dtype.element_ty), column < WIDTH)
+    """One token's dK and dV, BLOCK columns at a time. A width covers all of the token's heads."""
+    _sum_splits(dk_workspace, dk, splits, DK_WIDTH, BLOCK)
+    _sum_splits(dv_workspace, dv, splits, DV_WIDTH, BLOCK)
+
+
+@triton.jit
+def _sum_splits(
+    workspace: tl.tensor,
+    grad: tl.tensor,
+    splits: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """grad[token, :] = the sum of workspace[token, i, :], in the order of i."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.full((BLOCK,), 0.0, tl.float32)
+    for split in tl.range(splits):
+        acc += tl.load(workspace + (token * splits + split) * WIDTH + column, column < WIDTH, 0.0)
+    tl.store(grad + token * WIDTH + column, acc.to(grad.dtype.element_ty), column < WIDTH)

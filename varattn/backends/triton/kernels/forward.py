@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.kernels.arguments import LENGTHS, Pack, Rows, Scoring
+from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
 from varattn.backends.triton.kernels.memory import (
     load_rows,
     log_sums,
@@ -35,7 +35,7 @@ from varattn.backends.triton.kernels.sequence import (
 _LOWEST = tl.constexpr(-3.0e38)
 
 
-@triton.jit(do_not_specialize=LENGTHS)
+@triton.jit
 def varattn_fwd(
     q_rows: Rows,
     k_rows: Rows,

@@ -11,7 +11,7 @@ from varattn.backends.triton.kernels.arguments import Chunks, Rows
 class Place(NamedTuple):
     """A tile's row i is at (token + token_step[i], head + head_step[i]).
 
-    The scalars take the 64-bit arithmetic. The steps are small, and mostly the same in every iteration.
+    Only the two scalars need 64-bit arithmetic. The steps are small, and seldom change in a loop.
     """
 
     token: Any
@@ -105,8 +105,8 @@ def load_stats(
 ) -> tuple[tl.tensor, ...]:
     """`load_stat` of three arrays, as one load.
 
-    Triton shares a load among the threads only if it has an element for each. A smaller one is
-    fetched in the layout of its use, at a dozen instructions an iteration where this takes one.
+    Triton spreads a load over the threads only if it has an element for each. It fetches a smaller
+    one in the layout where it is used, at a dozen instructions an iteration where this takes one.
     """
     which = tl.arange(0, 4)[:, None]
     first = tl.where(which == 0, a, tl.where(which == 1, b, c))
@@ -127,7 +127,7 @@ def _locate(
     STEP: tl.constexpr = UNIT if COLUMNS.size % UNIT == 0 else 1
     token_stride, head_stride = rows.token_stride // STEP * STEP, rows.head_stride // STEP * STEP
     first = place.token.to(tl.int64) * token_stride + place.head.to(tl.int64) * head_stride
-    OFFSET: tl.constexpr = tl.int32 if rows.far_apart is None else tl.int64
+    OFFSET: tl.constexpr = tl.int64 if COLUMNS.far_apart else tl.int32
     steps = place.token_step.to(OFFSET) * token_stride + place.head_step.to(OFFSET) * head_stride
 
     START: tl.constexpr = INDEX * COLUMNS.widths[0]

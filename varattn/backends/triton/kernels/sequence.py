@@ -50,7 +50,7 @@ def find_tile(
     """
     kv_head, program = tl.program_id(0) % V.kv_heads, tl.program_id(0) // V.kv_heads
     b, beyond = tl.full((), -1, tl.int32), sequences + 1
-    while beyond - b > 1:  # 32 candidates for each wait on memory
+    while beyond - b > 1:  # a 32-way search: each round costs one memory latency
         step = (beyond - b + 30) >> 5
         candidate = b + (tl.arange(0, 32) + 1) * step
         inside = candidate < beyond
@@ -70,7 +70,11 @@ def _first_program(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """It rises strictly and leaves room for all tiles, so the grid follows from shapes alone."""
+    """The number of sequence b's first program.
+
+    It rises with b and leaves room for all of each sequence's tiles, so the size of the grid
+    follows from the shapes alone.
+    """
     return _clamp(tl.load(cu + b, mask=has_start, other=0), 0, tokens) * GROUP // BLOCK + b + 1
 
 
@@ -84,8 +88,8 @@ def sequence_of(
     left: tl.tensor,
     right: tl.tensor,
 ) -> tuple[Slot, Slot, Band]:
-    q_slot = _slot_of(pack.cu_q, pack.used_q, b, sequences, queries)
-    k_slot = _slot_of(pack.cu_k, pack.used_k, b, sequences, keys)
+    q_slot = _slot_of(pack.cu_q, pack.used_q, pack.has_used_q, b, sequences, queries)
+    k_slot = _slot_of(pack.cu_k, pack.used_k, pack.has_used_k, b, sequences, keys)
     return q_slot, k_slot, Band(q_slot.used, k_slot.used, left, right)
 
 
@@ -138,9 +142,9 @@ def _additive_mask(
 ) -> tl.tensor:
     """A tile whose row i is 0 in columns [begin[i], end[i]) and -inf elsewhere.
 
-    A bound that is None is not tested, and nor is a tile off the edge. The first product starts
-    from this tile. So the branch comes before the loop's loads and products, and leaves them one
-    straight block: the compiler then keeps P in registers, and spills far less.
+    A bound that is None is not tested, and a tile that is not on the mask's edge is all zeros.
+    The result is the accumulator that q.k starts from. So the branch comes before the loop's loads
+    and products and leaves them one basic block, in which the compiler keeps P in registers.
     """
     ROWS: tl.constexpr = (end if begin is None else begin).shape[0]
     mask = tl.full((ROWS, LENGTH), 0.0, tl.float32)
@@ -183,16 +187,19 @@ def mask_of_rows(
 
 @triton.jit
 def _slot_of(
-    cu: tl.tensor, used: tl.tensor, b: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
+    cu: tl.tensor,
+    used: tl.tensor,
+    has_used: tl.tensor,
+    b: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
 ) -> Slot:
     start = _clamp(tl.load(cu + b, mask=b >= 0, other=0), 0, tokens)
     size = _clamp(tl.load(cu + b + 1, mask=b < sequences, other=tokens), start, tokens) - start
     real = (b >= 0) & (b < sequences)
-    if used is None:
-        count = tl.where(real, size, 0)
-    else:
-        count = _clamp(tl.load(used + b, mask=real, other=0), 0, size)
-    return Slot(start, size, count)
+    # `other` must be a constant. With `size` there, Triton 3.8 stops vectorising dK/dV's loads.
+    count = _clamp(tl.load(used + b, mask=real & (has_used != 0), other=2**31 - 1), 0, size)
+    return Slot(start, size, tl.where(real, count, 0))
 
 
 @triton.jit

@@ -1,0 +1,67 @@
+"""The rules of the layout that docs/contributing.md states."""
+
+import ast
+import re
+
+import pytest
+
+from tests import ROOT
+
+# Each may import those of a lower rank, and itself.
+RANKS = {"internals": 0, "tracing": 1, "backends": 2, "ops": 3, "plan": 4, "api": 5}
+RANKS |= {"reference": 0, "hf": 6, "legacy": 7, "cli": 7, "__init__": 8, "__main__": 8}
+PRIVATE = re.compile(r"\b(torch|Tensor|triton|os\.environ)(\.\w+)*\._(?!_)\w+")
+
+
+def sources(folder):
+    return {path.relative_to(ROOT): path.read_text() for path in (ROOT / folder).rglob("*.py")}
+
+
+def imports(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def wrong_way(part, text):
+    ours = {name[1] for name in imports(text) if name[0] == "varattn" and len(name) > 1}
+    wrong = {other for other in ours - {part} if RANKS[other] >= RANKS[part]}
+    outside = {"tests", "bench", "tools"} | ({"transformers"} if RANKS[part] < 6 else set())
+    return wrong | outside.intersection(name[0] for name in imports(text))
+
+
+def test_imports_point_one_way():
+    found = {
+        str(path): wrong_way(path.parts[1].removesuffix(".py"), text)
+        for path, text in sources("varattn").items()
+    }
+    assert {path: names for path, names in found.items() if names} == {}
+    assert wrong_way("ops", "from varattn import plan; import transformers") == {
+        "plan",
+        "transformers",
+    }
+
+
+@pytest.mark.parametrize(
+    ("folder", "others"),
+    [("tests", {"bench"}), ("bench", {"tests"}), ("tools", {"tests", "bench"})],
+)
+def test_tests_and_bench_share_only_tools(folder, others):
+    imported = {name[0] for text in sources(folder).values() for name in imports(text)}
+    assert ("varattn" in imported, imported & others) == (True, set())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "homes"),
+    [
+        (PRIVATE, {"varattn/internals.py"}),
+        (re.compile("is_compiling"), {"varattn/tracing.py"}),
+        (re.compile(r"\breal_k\b"), {"varattn/legacy.py", "varattn/hf"}),
+    ],
+    ids=["private APIs", "forks on tracing", "holes"],
+)
+def test_it_lives_in_one_place(pattern, homes):
+    users = [path for path, text in sources("varattn").items() if pattern.search(text)]
+    assert {"/".join(path.parts[:2]) for path in users} == homes

@@ -1,0 +1,30 @@
+"""What `make test-quick` leaves out: new processes, torch.compile and most GPU compiles.
+
+It keeps the whole table of cases on the CPU backends, and a few cases on each GPU backend.
+"""
+
+_SLOW_FILES = (
+    *("project/test_install.py", "project/test_imports.py", "project/test_docs.py"),
+    *("hf/test_distributed.py", "hf/test_trainers.py", "hf/test_stalls.py", "cli/test_compare.py"),
+    *("triton/test_compile.py", "triton/test_emulated.py", "triton/test_launch.py"),
+    *("cuda/test_kernels.py", "tools/test_gpu_check.py", "tools/test_emulator.py"),
+)
+_SLOW_WORDS = (
+    *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),
+    *("TestEachInstructionSet", "out_of_memory_raises", "python_calls", "tf32", "test_nor_in"),
+)
+_ON_GPU_BACKENDS = (
+    *("every feature in torch.float16", "seqused", "NaN past the last boundary"),
+    *("test_an_edit_in_place", "test_huge_logits_that_round", "test_neighbours_change_no_bit"),
+)
+
+
+def is_slow_file(path):
+    return any(map(path.match, _SLOW_FILES))
+
+
+def is_quick(item):
+    if any(word.lower() in item.nodeid.lower() for word in _SLOW_WORDS):
+        return False
+    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    return target in (None, "cpu", "torch") or any(x in item.name for x in _ON_GPU_BACKENDS)

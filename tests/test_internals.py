@@ -1,0 +1,157 @@
+"""Each private API that we use does what we rely on. `make test-oldest` runs this too."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests import ROOT
+from tests.targets import needs_gpu
+from tools.gpusim import libcuda
+from tools.gpusim.driver import StandInDriver, active
+from tools.gpusim.emulator import EmulatingDriver
+from varattn import internals, tracing
+
+
+def test_an_environment_variable(monkeypatch):
+    read = internals.environment_variable("VARATTN_EXAMPLE")
+    assert read() == ""
+    monkeypatch.setenv("VARATTN_EXAMPLE", "é")
+    assert read() == "é"
+    monkeypatch.setattr(os, "environ", {"VARATTN_EXAMPLE": "a plain dict"})
+    assert read() == "a plain dict"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_whatever_intercepts_ops_is_noticed():
+    seen, x = [], torch.ones(2)
+
+    def look(x):
+        seen.append(bool(tracing.needs_dispatcher()))
+        return x.sum()
+
+    for context in (contextlib.nullcontext(), FlopCounterMode(display=False), torch.device("cpu")):
+        with context:
+            look(x)
+    torch.jit.trace(look, x, check_trace=False)
+    torch.func.grad(look)(x)
+    assert seen == [False, True, True, True, True]
+
+
+def test_an_assertion_on_the_device():
+    internals.assert_on_device(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_a_wrapper_subclass_sees_ops_at_the_dispatcher():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = internals.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(func is torch.ops.aten.neg.default)
+
+    huge = internals.make_wrapper_subclass(Wrapper, (2**20, 2**20), dtype=torch.int8)
+    answer = -huge
+    assert (type(answer), answer.item(), huge.shape) == (torch.Tensor, True, (2**20, 2**20))
+
+
+def test_the_profiler_keeps_memory_events_alone():
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with internals.ops_unrecorded():
+            torch.ones(99).neg()
+        torch.ones(99).exp()
+    names = {event.name() for event in profile.kineto_results.events()}
+    assert ({"[memory]", "aten::exp"} <= names, "aten::neg" in names) == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_torchs_own_attention_kernels(kind):
+    """tests/cli/test_peers.py holds our calls of them to their schemas."""
+    name = f"{kind}_attention_forward"
+    assert "Tensor query" in str(internals.aten_op(name).default._schema)
+    assert not internals.has_aten_kernel(name, torch.device("cpu"))
+    if torch.version.cuda:
+        assert internals.has_aten_kernel(name, torch.device("cuda"))
+
+
+def test_the_cuda_functions_exist_in_a_cuda_build():
+    assert hasattr(torch._C, "_cuda_getCurrentRawStream") == torch.backends.cuda.is_built()
+    assert callable(torch.cuda._sleep)
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_the_current_stream_and_a_busy_gpu():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.current_stream(stream.device_index) == stream.cuda_stream
+        internals.keep_gpu_busy(10**9)
+        assert not stream.query()
+    stream.synchronize()
+
+
+def test_tritons_driver_is_seen_without_being_started():
+    before = internals.triton_driver_if_started()
+    with active(StandInDriver("sm_80")) as driver:
+        assert internals.triton_driver_if_started() is driver
+    assert internals.triton_driver_if_started() is before is not driver
+
+
+@triton.jit
+def fill(group, SIZE: tl.constexpr):
+    tl.store(group[0] + tl.program_id(0) * SIZE + tl.arange(0, SIZE), group[1])
+
+
+@pytest.mark.parametrize("route", ["direct", "an untested version", "a profiler's hook"])
+def test_a_compiled_triton_kernel_is_launched(route, monkeypatch):
+    x, names = torch.zeros(64, dtype=torch.int32), []
+    with active(EmulatingDriver("sm_80")):
+        compiled = fill.warmup((x, 3), 32, grid=(1,))
+        if route == "an untested version":
+            monkeypatch.setattr(triton, "__version__", "9.0.0")
+        launch = internals.triton_launcher(compiled)
+        if route == "a profiler's hook":
+            chain = triton.knobs.runtime.launch_enter_hook
+            monkeypatch.setattr(chain, "calls", [lambda about: names.append(about.get()["name"])])
+        launch((2, 1, 1), 0, ((x, 16), 32))
+    assert x.tolist() == [16] * 64
+    assert launch.__name__ == ("publicly" if route == "an untested version" else "directly")
+    assert names == ["fill"] * (route == "a profiler's hook")
+
+
+THROUGH_THE_C_LAUNCHER = """
+import sys, torch, varattn
+from tests import accuracy, cases, problem, targets
+from tools import call_counts
+from tools.gpusim import driver, triton_launcher
+from varattn.backends.triton import compiler
+compiler.LENGTH_CLASSES = ()
+with driver.active(triton_launcher.ThroughTritonsLauncher("sm_80", sys.argv[1])) as card:
+    case = cases.every_feature(torch.float16, 16)
+    accuracy.check(problem.draw(case), targets.Target("triton"))
+    print(*(launch.name for launch in card.launches))
+    q = torch.ones(9, 2, 16, dtype=torch.float16, requires_grad=True)
+    with call_counts.as_on_a_gpu("triton"):
+        plan = varattn.Plan(problem.boundaries([9]))
+        for _ in range(2):
+            calls = call_counts.python_calls(lambda: torch.autograd.grad(plan(q, q, q), q, q))
+    print(any("nvidia.driver" in name for name in calls), calls.total() <= 45)
+"""
+
+
+def test_our_kernels_through_tritons_own_c_launcher(tmp_path):
+    """It parses the arguments that we pass directly, and its Python counts towards our budget."""
+    library = str(libcuda.build(tmp_path))
+    environment = os.environ | {"LD_PRELOAD": library, "TRITON_LIBCUDA_PATH": str(tmp_path)}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path / "cache")  # its launcher is linked to ours
+    command = [sys.executable, "-c", THROUGH_THE_C_LAUNCHER, library]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    launched = "varattn_probe varattn_fwd varattn_bwd_dq varattn_bwd_dkv"
+    assert done.stdout == f"{launched}\nTrue True\n", done.stderr

@@ -1,0 +1,124 @@
+"""A call made ready: its backend is chosen and each pass prepared, so a repeat only launches."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import matmul
+
+from varattn import backends
+from varattn.backends.call import (
+    LOG2_E,
+    TENSOR_FIELDS,
+    Allocator,
+    BackwardPass,
+    Call,
+    ForwardPass,
+    Outputs,
+    Upstream,
+    check_sizes,
+)
+
+# Launches by all that they depend on. They hold no tensor, so plans of equal shapes share them.
+ready: dict[Hashable, "Launch"] = {}
+_MOST_READY = 256  # most batches bring new lengths, and so new keys
+_chosen: dict[Hashable, backends.Backend] = {}  # by all that `why_not` looks at
+
+
+def layout(x: Any) -> Hashable:
+    """All that a launch may assume of a tensor: everything but its address and its values."""
+    return x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
+
+
+def make_ready(key: Hashable, call: Call, default_backend: str) -> "Launch":
+    """A new launch for this call, kept in `ready` for later calls with the same key."""
+    check_sizes(call)
+    q = call.q
+    kind = (q.device, q.dtype, q.shape[1:], call.v.shape[2], call.backend, default_backend)
+    if kind not in _chosen:
+        _chosen[kind] = backends.choose(call, default_backend)
+    if len(ready) >= _MOST_READY:
+        ready.clear()
+    launch = ready[key] = Launch(call, _chosen[kind])
+    return launch
+
+
+def launch_for(call: Call) -> "Launch":
+    """The launch for a call that comes with no plan, as a compiled graph's does."""
+    default_backend, precision = backends.default_name(), matmul.fp32_precision
+    key = (*map(layout, call[:TENSOR_FIELDS]), call[TENSOR_FIELDS:], default_backend, precision)
+    return ready.get(key) or make_ready(key, call, default_backend)
+
+
+def forget() -> None:
+    """Drop every launch and choice, for a test that changes what the backends can do."""
+    ready.clear()
+    _chosen.clear()
+
+
+class Launch:
+    """Runs calls that have the scalars and the tensor layouts of the one that it was made for."""
+
+    def __init__(self, call: Call, backend: backends.Backend) -> None:
+        self.backend = backend
+        self.scalars: tuple[Any, ...] = call[TENSOR_FIELDS:]
+        self._rescales = call.scale <= 0 or call.slopes is not None or call.sinks is not None
+        self._allocate = Allocator(call)
+        self._forward: ForwardPass | None = None
+        self._backwards: dict[Hashable, BackwardPass] = {}
+
+    def forward(self, call: Call) -> Outputs:
+        if self._rescales:
+            call = _in_units_of_qk(call)
+        if self._forward is None:
+            self._forward = self.backend.prepare_forward(call)
+        outputs = self._allocate.outputs(call.q)
+        self._forward(call, outputs)
+        return outputs
+
+    def backward(
+        self, given: Call, dout: Tensor, dlse: Tensor | None, out: Tensor, stats: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The gradients of q, k, v and the sinks."""
+        call = _in_units_of_qk(given) if self._rescales else given
+        dlse = None if dlse is None else dlse.contiguous()
+        q, k, v, out, stats = call.q, call.k, call.v, out.contiguous(), stats.contiguous()
+        upstream = Upstream(dout, dlse, out, stats)
+        # Autograd keeps the forward's shapes and dtypes, but a saved-tensor hook may move a tensor.
+        key = (
+            q.stride(), k.stride(), v.stride(), dout.stride(), dlse is None,
+            q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16, dout.data_ptr() % 16,
+            out.data_ptr() % 16, stats.data_ptr() % 16,
+        )  # fmt: skip
+        run = self._backwards.get(key)
+        if run is None:
+            run = self._backwards[key] = self.backend.prepare_backward(call, upstream)
+        grads = self._allocate.gradients(q)
+        run(call, upstream, grads)
+        dq, dk, dv, delta = grads
+        if given.scale <= 0:
+            dq.mul_(-1 if given.scale else 0)
+        if call.sinks is None:
+            return dq, dk, dv, None
+        return dq, dk, dv, _sink_gradient(call, call.sinks, stats, delta)
+
+
+def _in_units_of_qk(call: Call) -> Call:
+    """Make the scale positive, and divide the slopes and the sinks by it."""
+    if call.scale <= 0:
+        # The kernels take a row's maximum before they scale. Moving the sign to q is exact.
+        call = call._replace(q=call.q * (-1 if call.scale else 0), scale=-call.scale or 1.0)
+    if call.slopes is not None:
+        call = call._replace(slopes=call.slopes.to(call.sum_dtype).contiguous() / call.scale)
+    if call.sinks is not None:
+        call = call._replace(sinks=call.sinks.to(call.sum_dtype) / call.scale)
+    return call
+
+
+def _sink_gradient(call: Call, sinks: Tensor, stats: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is 0, so its logit's gradient is -probability * delta."""
+    row_max, log_sum = stats
+    excess = (sinks.view(-1, 1, call.group) - row_max).clamp(max=0)
+    probability = torch.exp2(excess * (call.scale * LOG2_E) - log_sum)
+    return -(probability * delta).sum(dim=1).flatten()

@@ -1,0 +1,49 @@
+"""The shape class: all that a compiled kernel depends on. No length is a part of it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from varattn.backends.triton.tiles import TileClass, Tiles, choose, without_wgmma
+
+
+class ShapeClass(NamedTuple):
+    arch: str
+    dtype: torch.dtype
+    tf32: bool
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    index_dtypes: tuple[torch.dtype, ...]  # of the four tensors in a Pack
+    windowed: bool  # the window has a left side
+    slopes_stride: int | None  # None without ALiBi
+    softcap: bool
+    sinks: bool
+    dropout: bool
+    dlse: bool  # the LSE has a gradient
+    far_apart: bool  # offsets within a tile need 64 bits
+    over_2gb: bool  # some tensor spans that much. Only AMD's code depends on it.
+
+
+def tile_class(shape: ShapeClass, length: str) -> TileClass:
+    precision = "half" if shape.dtype != torch.float32 else "tf32" if shape.tf32 else "float32"
+    size = power_of_two(max(shape.head_size, shape.value_size, 64))
+    return TileClass(shape.arch, precision, size, length)
+
+
+@functools.cache
+def tiles_for(shape: ShapeClass, length: str) -> Tiles:
+    """The table's tiles, adjusted for what the table leaves out."""
+    tiles = choose(tile_class(shape, length))
+    if shape.slopes_stride is not None or shape.softcap or shape.dropout:  # they need registers
+        tiles = Tiles(*(tile._replace(registers=0) for tile in tiles))
+    if shape.arch == "sm_90" and (shape.tf32 or shape.head_size % 8 or shape.value_size % 8):
+        tiles = without_wgmma(tiles)
+    return tiles
+
+
+def power_of_two(size: int) -> int:
+    """The least that holds `size`, and at least the 16 that a product needs."""
+    return max(16, 1 << (size - 1).bit_length())

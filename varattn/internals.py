@@ -1,0 +1,103 @@
+"""Every private API of Python, torch and Triton that varattn uses.
+
+Each has a test in tests/test_internals.py, which runs on the oldest and newest supported versions.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+
+# The Triton releases whose `CompiledKernel.run` is known to take the arguments that we give it.
+TESTED_TRITON = ("3.6.", "3.7.", "3.8.")
+
+assert_on_device = torch._assert_async
+no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+# Each is true while something intercepts torch's ops.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+function_modes = torch._C._len_torch_function_stack
+jit_is_tracing = torch._C._is_tracing
+functorch_is_active = torch._C._are_functorch_transforms_active
+
+
+def environment_variable(name: str) -> Callable[[], str]:
+    """A function that gives the variable's current value, or "" if it is not set."""
+    encoded = os.environ.encodekey(name)
+
+    def read() -> str:
+        # os.environ.get raises and catches twice for a missing name, which takes a microsecond.
+        stored = getattr(os.environ, "_data", None)
+        return "" if stored is not None and encoded not in stored else os.environ.get(name, "")
+
+    return read
+
+
+def current_stream(index: int) -> int:
+    """torch.cuda.current_stream(index).cuda_stream, without building the object."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that only spins, on the current stream."""
+    torch.cuda._sleep(cycles)
+
+
+def aten_op(name: str) -> Any:
+    """One of the attention kernels that torch carries, such as "cudnn_attention_forward"."""
+    return getattr(torch.ops.aten, f"_{name}")
+
+
+def has_aten_kernel(name: str, device: torch.device) -> bool:
+    """Whether this build of torch can run `aten_op(name)` on the device."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_{name}", device.type.upper())
+
+
+@contextlib.contextmanager
+def ops_unrecorded() -> Iterator[None]:
+    """Inside a running profiler, keep its memory events but not its record of every op."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
+def triton_driver_if_started() -> Any:
+    """Triton's active driver, or None. Unlike `driver.active`, this never tries to start one."""
+    import triton
+
+    return triton.runtime.driver._active
+
+
+def triton_launcher(compiled: Any) -> Callable[..., None]:
+    """`launch(grid, stream, arguments)` for a kernel that `warmup` has compiled.
+
+    It loads the kernel, so it raises `triton.OutOfResources` if that does not fit the card.
+    """
+    import triton
+
+    def publicly(grid: Grid, stream: int, arguments: tuple[Any, ...]) -> None:
+        compiled[grid](*arguments, stream=stream)
+
+    compiled[1, 1, 1]  # indexing loads it, and launches nothing
+    if not triton.__version__.startswith(TESTED_TRITON):
+        return publicly
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    knobs = triton.knobs.runtime
+
+    def directly(grid: Grid, stream: int, arguments: tuple[Any, ...]) -> None:
+        # A hook is a chain, which is usually empty, or whatever a profiler has put in its place.
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            publicly(grid, stream, arguments)
+        else:
+            run(*grid, stream, function, metadata, None, None, None, *arguments)
+
+    return directly

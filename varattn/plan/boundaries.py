@@ -1,0 +1,25 @@
+"""Keeps a plan's boundaries checked, where they may be read."""
+
+from varattn.backends.boundaries import Sequences
+from varattn.backends.call import Batch, Call
+
+
+class CheckedBoundaries:
+    """Checks the boundaries once, and again only if they have been edited in place.
+
+    It compares their bytes, because a tensor's version counter misses an edit through NumPy.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        tensors = (batch.cu_q, None if batch.cu_k is batch.cu_q else batch.cu_k)
+        self._tensors = [x for x in (*tensors, batch.used_q, batch.used_k) if x is not None]
+        self._sequences, self._contents = Sequences(batch), self._read()
+
+    def check(self, call: Call) -> None:
+        contents = self._read()
+        if contents != self._contents:
+            self._sequences, self._contents = Sequences(call), contents
+        self._sequences.require_within(call)
+
+    def _read(self) -> list[bytes]:
+        return [x.cpu().numpy().tobytes() for x in self._tensors]

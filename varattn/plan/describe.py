@@ -1,0 +1,96 @@
+"""Turns a user's arguments into a Batch and a Call, or says which is wrong. Reads no GPU memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varattn.backends.call import KERNEL_DTYPES, Batch, Call
+from varattn.plan import checks
+
+
+def describe_batch(
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = checks.NO_WINDOW,
+    backend: str | None = None,
+) -> Batch:
+    """Check the arguments of `Plan`."""
+    checks.require_indices(cu_seqlens, cu_seqlens_k, seqused_q, seqused_k)
+    left, right = checks.window(window_size)
+    if checks.require_flag("causal", causal):
+        right = 0
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend is {backend!r}; it must be a backend's name or None")
+    longest_q = longest_k = checks.hint("max_seqlen", max_seqlen)
+    if max_seqlen_k is not None or cu_seqlens_k is not None:
+        longest_k = checks.hint("max_seqlen_k", max_seqlen_k)
+    cu_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+    return Batch(cu_seqlens, cu_k, seqused_q, seqused_k, longest_q, longest_k, left, right, backend)
+
+
+def describe_call(
+    batch: Batch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Call:
+    """Check the arguments of one layer, apply autocast and draw the dropout seed."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor) or x.ndim != 3:
+            checks.require_tensor(name, x, "tokens", "heads", "head size")
+    cu_q, cu_k, used_q, used_k, longest_q, longest_k, left, right, backend = batch
+    # The batch's own check may be out of date: a tensor can be resized in place.
+    checks.require_indices(cu_q, None if cu_k is cu_q else cu_k, used_q, used_k)
+    device = q.device
+    for name, x in (("k", k), ("v", v), ("cu_seqlens", cu_q)):
+        if x.device != device:
+            checks.require_device(name, x, "q", device)
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        q, k, v = autocast(device.type, q, k, v)
+    heads, head_size = checks.require_matching(q, k, v)
+    if slopes is not None:
+        shapes = [(heads,), (cu_q.shape[0] - 1, heads)]
+        checks.require_per_head("alibi_slopes", slopes, shapes, device)
+    if sinks is not None:
+        checks.require_per_head("sinks", sinks, [(heads,)], device)
+
+    checks.require_flag("return_lse", return_lse)
+    scale = head_size**-0.5
+    if softmax_scale is not None:
+        scale = checks.factor("softmax_scale", softmax_scale)
+    softcap = checks.factor("softcap", softcap)
+    if softcap < 0:
+        raise ValueError(f"softcap is {softcap}; it must be positive, or 0 for no cap")
+    dropout_p = checks.number("dropout_p", dropout_p)
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p is {dropout_p}; it must be at least 0 and less than 1")
+    seed = draw_seed(device) if dropout_p > 0 else None
+    return Call(
+        q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed,
+        longest_q, longest_k, left, right, scale, softcap, dropout_p, backend,
+    )  # fmt: skip
+
+
+def autocast(device_type: str, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    """Cast to autocast's dtype as SDPA does, which leaves float64 alone."""
+    dtype = torch.get_autocast_dtype(device_type)
+    if dtype == q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    return [x.to(dtype) if x.dtype in KERNEL_DTYPES else x for x in (q, k, v)]
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From torch's generator, on the device, so checkpointing and CUDA graphs treat it as usual."""
+    return torch.randint(2**62, (1,), device=device)
