@@ -1,41 +1,92 @@
 """`make gpu-check`."""
 
+import json
 import subprocess
 import sys
 
+import pytest
+
 from tests import ROOT
-from tools import gpu_check
+from tools.gpu_check import runner, steps
+from tools.gpu_check.steps import Step
 
 
-def test_gpu_check_rehearses(tmp_path):
-    make = [
-        "make",
-        "gpu-check",
-        "REHEARSE=1",
-        f"OUT={tmp_path}",
-        f"PYTHON={sys.executable}",
-        "VENV=none",
-    ]
-    done = subprocess.run(make, cwd=ROOT, capture_output=True, text=True)
+def test_it_rehearses(tmp_path):
+    make = ["make", "gpu-check", "REHEARSE=1", f"OUT={tmp_path}", f"PYTHON={sys.executable}"]
+    done = subprocess.run([*make, "VENV=none"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "report.md").read_text()
     assert report.startswith("# Rehearsal")
-    assert all(words in report for words in (" passed, ", "compute-sanitizer", "sdpa-each"))
-    assert (tmp_path / "bench.json").exists()
+    assert all(words in report for words in (" passed, ", "compute-sanitizer", "cudnn: not timed"))
+    (workload,) = json.loads((tmp_path / "bench.json").read_text())["workloads"]
+    assert workload["results"]["varattn"]["total_seconds"] > 0
+
+    runs = json.loads((tmp_path / "finetune.json").read_text())["runs"]
+    assert list(runs) == ["p3", "gsm8k"]
+    for by_name in runs.values():
+        padded, *packed = (by_name[name] for name in ("padded", "flash-attn-2", "varattn"))
+        for run in packed:
+            assert run["losses"] == pytest.approx(padded["losses"], abs=1e-5)
+            assert run["token_loss_error"] < 1e-5 < 1e-2 < run["token_loss_error_of_a_leak"]
+            assert run["slots"] < padded["slots"]
 
 
-def test_gpu_check_reports_a_failure_and_an_overrun(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check.shutil, "which", lambda name: name)
-    monkeypatch.setattr(gpu_check.os, "cpu_count", lambda: 16)
-    assert sum(step.seconds for step in gpu_check.steps(tmp_path, rehearse=False)) < 8 * 60
-    plan = [
-        gpu_check.Step("fails", ["sh", "-c", "echo why; exit 3"], 60, {}),
-        gpu_check.Step("does nothing", ["true"], 60, {}, ("0 errors",)),
-        gpu_check.Step("hangs", ["sh", "-c", "sleep 600; true"], 1, {}),
-    ]
-    monkeypatch.setattr(gpu_check, "steps", lambda *_: plan)
-    assert gpu_check.main(["--rehearse", "--out", str(tmp_path)]) == 1
-    report = (tmp_path / "report.md").read_text()
-    assert all(
-        words in report for words in ("exit code 3", "\nwhy\n", "never printed", "stopped at 1 s")
+LEAKY_FINETUNE = """
+import runpy, varattn.hf.plan
+varattn.hf.plan.with_row_starts = lambda cu, *_: cu[[0, -1]]
+runpy.run_module("bench.finetune", run_name="__main__")
+"""
+
+
+def test_control_fine_tuning_fails_if_documents_leak():
+    command = [sys.executable, "-c", LEAKY_FINETUNE, "--tiny", "--steps", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("varattn's losses are not")) == (1, 2), done.stderr
+
+
+def test_the_default_steps_fit_in_nine_minutes(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps.shutil, "which", lambda name: name)
+    assert sum(steps.STEPS[name](tmp_path, False).seconds for name in steps.DEFAULT) < 9 * 60
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Runs made-up steps, and gives the exit code and the report."""
+
+    def missing(*_):
+        raise steps.Missing("no such program")
+
+    made_up = {
+        "passes": lambda *_: Step("A", ["echo", "fine"], 60, ("fine",)),
+        "fails": lambda *_: Step("B", ["sh", "-c", "echo why; exit 3"], 60),
+        "does-nothing": lambda *_: Step("C", ["true"], 60, ("0 errors",)),
+        "hangs": lambda *_: Step("D", ["sh", "-c", "sleep 600; true"], 1),
+        "missing": missing,
+    }
+    monkeypatch.setattr(runner, "STEPS", made_up)
+    monkeypatch.setattr(runner, "DEFAULT", ("passes", "missing"))
+    monkeypatch.setattr(runner.os, "cpu_count", lambda: 16)
+    return lambda *arguments: (
+        runner.main(["--rehearse", "--out", str(tmp_path), *arguments]),
+        (tmp_path / "report.md").read_text(),
     )
+
+
+@pytest.mark.parametrize(
+    ("step", "code", "words"),
+    [
+        ("passes", 0, "\nfine\n"),
+        ("fails", 1, "exit code 3"),
+        ("does-nothing", 1, "never printed '0 errors'"),
+        ("hangs", 1, "stopped at 1 s"),
+        ("missing", 1, "not run: no such program"),
+    ],
+)
+def test_a_step_runs_alone(check, step, code, words):
+    got, report = check("--steps", step)
+    assert (got, words in report, report.count("\n## ")) == (code, True, step != "missing")
+
+
+def test_by_default_a_missing_program_is_reported_and_is_no_failure(check):
+    code, report = check()
+    assert (code, "not run: no such program" in report, "\nfine\n" in report) == (0, True, True)

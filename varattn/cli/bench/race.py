@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.cli.bench.measure import median_seconds, peak_bytes
+from varattn.cli.bench.measure import median_gpu_seconds, median_seconds, peak_bytes
 from varattn.cli.bench.peers import PEERS, Peer, Unavailable
 from varattn.cli.bench.problem import Problem, WrongResult
 from varattn.cli.console import first_line
@@ -49,7 +49,14 @@ def race(problem: Problem, names: Sequence[str], seconds_each: float) -> dict[st
         jobs[name, "forward_seconds"], jobs[name, "total_seconds"] = runner.forward, runner.both
     for (name, figure), seconds in median_seconds(jobs, device, seconds_each).items():
         results[name][figure] = seconds
+    if has_gpu_clock(device):
+        for (name, figure), seconds in median_gpu_seconds(jobs).items():
+            results[name][figure.replace("_seconds", "_gpu_seconds")] = seconds
     return results
+
+
+def has_gpu_clock(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def why_failed(error: Exception) -> str:

@@ -46,7 +46,7 @@ def section(workload: dict[str, Any], told: set[tuple[str, str]]) -> str:
         ratios = [
             _ratio(results, name, x) for x in ("forward_seconds", "total_seconds", "peak_bytes")
         ]
-        shown = ["-" if math.isnan(x) else f"{x:.2f}" for x in ratios]
+        shown = list(map(_shown, ratios))
         rate = (workload["forward_flops"] + workload["backward_flops"]) / total / 1e9
         rows.append([
             name, f"{forward * 1e3:.3f}", shown[0], f"{(total - forward) * 1e3:.3f}",
@@ -57,7 +57,23 @@ def section(workload: dict[str, Any], told: set[tuple[str, str]]) -> str:
         f"{workload['name']}: {len(lengths):,} sequences, {sum(lengths):,} tokens, "
         f"the longest {max(lengths):,}"
     )
-    return "\n".join([title, table(rows), *notes, ""])
+    return "\n".join([title, table(rows), *_gpu_table(workload), *notes, ""])
+
+
+def _gpu_table(workload: dict[str, Any]) -> list[str]:
+    """The same race without the host's time; nothing on a CPU."""
+    results, figures = workload["results"], ("forward_gpu_seconds", "total_gpu_seconds")
+    flops = workload["forward_flops"] + workload["backward_flops"]
+    rows = [["GPU time", "forward ms", "ratio", "both ms", "ratio", "GFLOP/s", "share of wall"]]
+    for name, result in results.items():
+        if all(figure in result for figure in figures):
+            forward, total = (result[figure] for figure in figures)
+            ratios = [_shown(_ratio(results, name, figure)) for figure in figures]
+            rows.append([
+                name, f"{forward * 1e3:.3f}", ratios[0], f"{total * 1e3:.3f}", ratios[1],
+                f"{flops / total / 1e9:,.0f}", f"{total / result['total_seconds']:.0%}",
+            ])  # fmt: skip
+    return ["", table(rows)] if len(rows) > 1 else []
 
 
 def plot(report: dict[str, Any], path: Path) -> None:
@@ -84,6 +100,10 @@ def plot(report: dict[str, Any], path: Path) -> None:
     axes.set_title(f"{report['hardware']}\n{title}")
     figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=110)
+
+
+def _shown(ratio: float) -> str:
+    return "-" if math.isnan(ratio) else f"{ratio:.2f}"
 
 
 def _ratio(results: dict[str, dict[str, Any]], name: str, figure: str) -> float:

@@ -1,11 +1,13 @@
 """One arm of a comparison. `arms.run_arm` runs `main` in a new process."""
 
 import contextlib
+import functools
 import json
 import math
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from varattn.cli.compare.arms import ARMS, Batch, Job
+from varattn.cli.compare.arms import ARMS, Arm, Batch, Job
 from varattn.cli.console import UsageError, default_device, first_line, progress
 from varattn.cli.pretrained import load_model
 
@@ -34,12 +36,22 @@ def packed(examples: Batch, boundaries: bool = False) -> dict[str, Any]:
 
 
 class Run:
-    def __init__(self, name: str, job: Job) -> None:
-        self.name, self.job, self.arm, self.device = name, job, ARMS[name], default_device()
+    """`arm` and `build(attention)` take the place of the arm of this name and the job's model."""
+
+    def __init__(
+        self,
+        name: str,
+        job: Job,
+        arm: Arm | None = None,
+        build: Callable[[str | None], Any] | None = None,
+    ) -> None:
+        self.name, self.job, self.arm, self.device = name, job, arm or ARMS[name], default_device()
         self.dtype = getattr(torch, job.dtype)
         torch.manual_seed(job.seed)
         # Weights that are trained stay in float32. Those that LoRA freezes need not.
-        model = load_model(job.model, self.arm.attention, self.dtype if job.lora else torch.float32)
+        stored = self.dtype if job.lora else torch.float32
+        build = build or functools.partial(load_model, job.model, dtype=stored)
+        model = build(self.arm.attention)
         self.attention = model.config._attn_implementation
         _require_known_tokens(model, job)
         self.parameters = model.num_parameters()
@@ -83,13 +95,19 @@ class Run:
         self.optimizer.zero_grad()
         return loss.item()  # waits for the device
 
-    def _loss(self, examples: Batch) -> Tensor:
-        batch = packed(examples, self.attention != "sdpa") if self.arm.packed else padded(examples)
-        self.slots += batch["input_ids"].numel()
+    def collate(self, examples: Batch) -> dict[str, Any]:
+        return packed(examples, self.attention != "sdpa") if self.arm.packed else padded(examples)
+
+    def forward(self, batch: dict[str, Any]) -> Any:
         inputs = {name: x.to(self.device) if torch.is_tensor(x) else x for name, x in batch.items()}
         mixed = self.dtype != torch.float32
         with torch.autocast(self.device.type, self.dtype) if mixed else contextlib.nullcontext():
-            return self.model(**inputs, use_cache=False).loss
+            return self.model(**inputs, use_cache=False)
+
+    def _loss(self, examples: Batch) -> Tensor:
+        batch = self.collate(examples)
+        self.slots += batch["input_ids"].numel()
+        return self.forward(batch).loss
 
     @torch.no_grad()
     def _held_out_loss(self) -> float | None:

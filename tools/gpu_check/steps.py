@@ -1,0 +1,93 @@
+"""The steps of the GPU check. To add one, write a function here and name it in `STEPS`."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+WORKERS = 12  # the time limits assume this many cores
+_PYTEST = (
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-m",
+    "gpu",
+    "--tb=short",
+    "-p",
+    "no:cacheprovider",
+)
+_NEED_MORE_PACKAGES = ("cli/test_data", "project/test_docs", "hf/test_trainers")  # no GPU test
+_UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and (triton or cuda) and every and bfloat16)"
+_WORKLOADS = ("p3", "gsm8k", "tiny", "one-long", "1k", "4k", "16k")
+# The fused kernels. FlexAttention would compile for each workload, which takes too long.
+_PEERS = (
+    *("varattn-cuda", "torch-varlen", "cudnn", "cudnn-repeated", "sdpa-efficient"),
+    *("flash-attn-2", "flash-attn-3", "flash-attn-4"),
+)
+
+
+class Step(NamedTuple):
+    title: str
+    command: list[str]
+    seconds: int  # its time limit
+    proof: tuple[
+        str, ...
+    ] = ()  # what it must print, as some tools exit with 0 when they cannot run
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+class Missing(Exception):
+    """A step needs a program that this machine lacks."""
+
+
+def tests(folder: Path, rehearse: bool) -> Step:
+    command = [*_PYTEST, *(f"--ignore=tests/{name}.py" for name in _NEED_MORE_PACKAGES)]
+    if rehearse:
+        command += ["-k", "test_gpu or test_a_window_of_four or (test_table and alone)"]
+    elif importlib.util.find_spec("xdist"):
+        command += ["-n", str(min(os.cpu_count() or 1, WORKERS)), "--dist", "worksteal"]
+    return Step("GPU tests", command, 190, (" passed",))
+
+
+def sanitizer(folder: Path, rehearse: bool) -> Step:
+    files = ("tests/backends/test_clamping.py", "tests/backends/test_cases.py")
+    sample = [*_PYTEST, *files, "-k", _UNDER_SANITIZER]
+    if rehearse:  # the sanitizer cannot start a program without a GPU driver
+        return Step("compute-sanitizer's tests, without it", sample, 150, (" passed",))
+    if (program := shutil.which("compute-sanitizer")) is None:
+        raise Missing("compute-sanitizer is not on the PATH")
+    # cuda-bindings asks the driver for every function it knows, which counts as an API error.
+    flags = ("--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "9")
+    # With torch's cache, a stray access would land in a neighbouring tensor unseen.
+    uncached = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
+    proof = (" passed", "ERROR SUMMARY: 0 errors")
+    return Step("compute-sanitizer", [program, *flags, *sample], 80, proof, uncached)
+
+
+def bench(folder: Path, rehearse: bool) -> Step:
+    command = [sys.executable, "-m", "varattn", "bench", "--out", str(folder), "--peers", *_PEERS]
+    if rehearse:
+        return Step("Attention", [*command, "--workloads", "tiny", "--seconds", "0.01"], 130)
+    command += ["--workloads", *_WORKLOADS, "--seconds", "0.1"]
+    return Step("Attention", command, 130, ("GPU time",))
+
+
+def finetune(folder: Path, rehearse: bool) -> Step:
+    command = [sys.executable, "-m", "bench.finetune", "--out", str(folder / "finetune.json")]
+    return Step("Fine-tuning", command + ["--tiny"] * rehearse, 130, ("Every run agrees",))
+
+
+def tiles(folder: Path, rehearse: bool) -> Step:
+    if rehearse:
+        raise Missing("tuning tiles needs a GPU")
+    return Step("Tile tuner", [sys.executable, "-m", "varattn", "bench", "--tiles"], 500)
+
+
+STEPS: dict[str, Callable[[Path, bool], Step]] = {
+    step.__name__: step for step in (tests, sanitizer, bench, finetune, tiles)
+}
+DEFAULT = ("tests", "sanitizer", "bench", "finetune")  # their limits add up to under nine minutes
