@@ -6,13 +6,17 @@ PYTEST = $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test lint cuda-build test-sanitized test-emulated tiles-check test-oldest tiles-check-oldest gpu-check clean
+.PHONY: demo test test-quick lint cuda-build test-sanitized test-emulated tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
 
 test: $(READY)
 	$(PYTEST) -m 'not every_tile' $(PYTEST_ARGS)
+
+# For everyday work, in under two minutes on two cores. tests/quick.py says what it leaves out.
+test-quick: $(READY)
+	$(PYTEST) -q --quick $(PYTEST_ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -64,7 +68,7 @@ tiles-check-oldest:
 # Installs nothing: it uses the local environment if there is one, and otherwise $(PYTHON)'s packages.
 gpu-check:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tools.gpu_check \
-		$(if $(OUT),--out '$(OUT)') $(if $(REHEARSE),--rehearse)
+		$(if $(OUT),--out '$(OUT)') $(if $(STEPS),--steps $(STEPS)) $(if $(REHEARSE),--rehearse)
 
 clean:
 	rm -rf .venv .venv-oldest build dist *.egg-info varattn/*.so
