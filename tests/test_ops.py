@@ -141,6 +141,45 @@ def test_an_exported_graph_differentiates():
     torch.testing.assert_close(got, with_gradients(Layer(), *inputs))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_takes_every_tensor_as_an_input():
+    def layer(q, cu_q, cu_k, used, slopes):
+        options = {"cu_seqlens_k": cu_k, "seqused_q": used, "alibi_slopes": slopes}
+        return varattn.varlen_attention(q, q * 2, q + 1, cu_q, **options)
+
+    def inputs(first):
+        cu = boundaries([first, 9 - first])
+        return (
+            torch.randn(9, 2, 8),
+            cu,
+            boundaries([9 - first, first]),
+            cu.diff() - 1,
+            torch.rand(2),
+        )
+
+    traced, others = torch.jit.trace(layer, inputs(4)), inputs(2)
+    assert torch.equal(traced(*others), layer(*others))
+
+
+def test_torch_func_under_compile_is_right_or_raises():
+    def loss(q):
+        return varattn.varlen_attention(q, q * 2, q + 1, CU).square().sum()
+
+    (q,) = leaves((9, 2, 8))
+    compiled = torch.compile(torch.func.grad(loss), backend="aot_eager")
+    torch.testing.assert_close(compiled(q.detach()), torch.autograd.grad(loss(q), q)[0])
+    tangent = torch.compile(lambda q: torch.func.jvp(loss, (q,), (q,))[1], backend="aot_eager")
+    with pytest.raises(RuntimeError, match=r"jvp"):
+        tangent(q.detach())
+
+
+def test_a_tensor_that_outlived_a_torch_func_transform():
+    kept = []
+    torch.func.grad(lambda x: kept.append(x * 2) or x.sum())(q := torch.randn(9, 2, 8))
+    got = varattn.varlen_attention(kept[0], q, q, CU)
+    assert torch.equal(got, varattn.varlen_attention(q * 2, q, q, CU))
+
+
 def test_the_public_function():
     inputs = leaves((9, 4, 8), (9, 2, 8), (9, 2, 8))
     got = with_gradients(lambda *x: varattn.VarlenAttention.apply(*x, CU, 5, True, 0.2), *inputs)

@@ -1,6 +1,6 @@
 """Autograd and torch.library, once for all backends.
 
-An eager call runs a ready launch inside an autograd Function. A traced call is the op
+An eager call runs a ready launch inside an autograd Function. A traced call runs the op
 `varattn::attention_forward`, whose gradient is `varattn::attention_backward`. Whatever depends on
 values, the environment or the hardware happens inside those ops, where a tracer does not look.
 """
@@ -37,7 +37,7 @@ class PlannedVarlenAttention(torch.autograd.Function):
         v: Tensor,
         sinks: Tensor | None,
         call: Call,
-        launch: Launch | None,
+        launch: Launch,
         return_lse: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
         out, lse = run_and_save(ctx, call, launch)
@@ -49,25 +49,15 @@ class PlannedVarlenAttention(torch.autograd.Function):
         return dq, dk, dv, dsinks, None, None, None
 
 
-def attend(call: Call, launch: Launch | None, return_lse: bool) -> Any:
-    """Differentiable attention. With no launch, it goes through torch's dispatcher."""
-    # Dynamo refuses a Function that is given one tensor twice, so traced code calls the bare op.
-    # Eager code keeps the Function, which refuses forward-mode AD where the op would ignore it.
-    run = _as_function if launch is not None else tracing.choose(_as_function, _as_op)
-    return run(call.q, call.k, call.v, call.sinks, call, launch, return_lse)
-
-
-_as_function: Callable[..., Any] = PlannedVarlenAttention.apply
-
-
-def _as_op(*arguments: Any) -> Any:
-    *_, call, _, return_lse = arguments
-    out, lse, _ = forward(*call)
-    return (out, lse) if return_lse else out
+def attend(call: Call, launch: Launch, return_lse: bool) -> Any:
+    """Differentiable attention that launches its kernels itself."""
+    return PlannedVarlenAttention.apply(
+        call.q, call.k, call.v, call.sinks, call, launch, return_lse
+    )
 
 
 def run_and_save(ctx: Any, call: Call, launch: Launch | None) -> tuple[Tensor, Tensor]:
-    """The body of a Function's forward. It gives the output and the LSE."""
+    """A Function's forward, giving the output and the LSE. With no launch, it calls the op."""
     out, lse, stats = forward(*call) if launch is None else launch.forward(call)
     ctx.save_for_backward(out, stats, *call[:TENSOR_FIELDS])
     ctx.scalars, ctx.launch = call[TENSOR_FIELDS:], launch

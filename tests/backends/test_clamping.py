@@ -30,6 +30,7 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
     """Both passes, straight through the backend, which does not check.
 
     A store just outside a tensor changes its guard, and a load from there makes the output NaN.
+    Half of the seeds have no guards, which would hide such an access from a sanitizer.
     """
     rng = random.Random(seed)
     dtype = rng.choice([torch.int32, torch.int64])
@@ -37,16 +38,21 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
 
     def wild(count):
         values = [rng.choice([rng.randint(-9, 90), rng.choice(extremes)]) for _ in range(count)]
-        return torch.tensor(values, dtype=dtype, device=device)
+        # In order, more of the sequences overlap the tensors, and so do some work.
+        return torch.tensor(sorted(values) if seed % 3 == 0 else values, dtype=dtype, device=device)
 
     guards = []
+
+    def placed(x):
+        return guarded(x, guards) if seed % 4 < 2 else x
+
     drawn = (torch.randn(70, 4, 16).half(), torch.randn(50, 2, 16).half(), torch.rand(4, 4))
-    q, k, slopes = (guarded(x.to(device), guards) for x in drawn)
+    q, k, slopes = (placed(x.to(device)) for x in drawn)
     used_q, used_k = (None, None) if seed % 2 else (wild(4), wild(4))
     batch = describe_batch(wild(5), None, wild(5), None, used_q, used_k, False, (9, 3))
     call = describe_call(batch, q, k, k, slopes)
-    outputs = Outputs(*(guarded(x.zero_(), guards) for x in Outputs.empty(call)))
-    grads = Gradients(*(guarded(x.zero_(), guards) for x in Gradients.empty(call)))
+    outputs = Outputs(*(placed(x.zero_()) for x in Outputs.empty(call)))
+    grads = Gradients(*(placed(x.zero_()) for x in Gradients.empty(call)))
     upstream = Upstream(q, torch.ones_like(outputs.lse), outputs.out, outputs.stats)
     BACKENDS[backend].prepare_forward(call)(call, outputs)
     BACKENDS[backend].prepare_backward(call, upstream)(call, upstream, grads)

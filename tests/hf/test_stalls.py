@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, gradients, padded, with_labels
@@ -96,6 +97,13 @@ def test_layers_that_get_no_mask_share_a_plan_too(plans, kernel_calls):
     model.set_attn_implementation("varattn")
     assert_close(model(images).last_hidden_state, want)
     assert (plans.call_count, kernel_calls.call_count) == (1, 3)
+
+    # Selective checkpointing needs a recomputed layer to run the same ops as before.
+    weight = next(model.train().parameters())
+    want = torch.autograd.grad(model(images).last_hidden_state.square().sum(), weight)
+    saved = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mul.Tensor])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": saved})
+    assert_close(torch.autograd.grad(model(images).last_hidden_state.square().sum(), weight), want)
 
 
 def test_control_a_read_raises():

@@ -197,6 +197,20 @@ def test_autocast_and_tf32_may_change_under_a_live_plan(matmul):
         assert ".f16.f16" in driver.launches[-1].assembly
 
 
+def test_tf32_in_one_backward_does_not_reach_the_next(matmul):
+    q, plan = (
+        torch.zeros(9, 2, 32, requires_grad=True),
+        varattn.Plan(boundaries([9]), backend="triton"),
+    )
+    with active(StandInDriver("sm_80")) as driver:
+        for precision in ("tf32", "ieee"):
+            matmul.fp32_precision = "ieee"
+            out = plan(q, q, q)
+            matmul.fp32_precision = precision
+            out.backward(q)
+            assert (".tf32" in driver.launches[-1].assembly) == (precision == "tf32")
+
+
 def test_ready_launches_are_few_and_keep_no_tensor(target):
     q = torch.randn(9, 2, 16, device=target.device, dtype=target.dtype(), requires_grad=True)
     cu = boundaries([9]).to(target.device)

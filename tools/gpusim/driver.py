@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 
 from tools.gpusim import fresh_launches, specialization
@@ -98,7 +99,8 @@ class StandInDriver:
         # Triton's launcher multiplies the axes in a C int, and drops the launch if that overflows.
         if not (0 < x <= most and 0 < y <= 65_535 and 0 < z <= 65_535 and x * y * z < 2**31):
             raise RuntimeError(f"{self.arch} cannot launch a grid of {(x, y, z)}")
-        specialization.check(source, arguments)
+        if isinstance(source, ASTSource):  # a kernel given as IR has no record of its assumptions
+            specialization.check(source, arguments)
         if enter_hook is not None:
             enter_hook(description)
         launch = Launch(metadata.name, (x, y, z), metadata, binary, collections.Counter())

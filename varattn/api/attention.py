@@ -27,9 +27,7 @@ class VarlenAttention(torch.autograd.Function):
         causal: bool = False,
         softmax_scale: float | None = None,
     ) -> Tensor:
-        plan = Plan(cu_seqlens, max_seqlen, causal=causal)
-        call, launch = plan._prepare(q, k, v, None, None, (softmax_scale, 0.0, 0.0, False))
-        return ops.run_and_save(ctx, call, launch)[0]
+        return Plan(cu_seqlens, max_seqlen, causal=causal)._forward(ctx, q, k, v, softmax_scale)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,11 +1,6 @@
-"""The dropout generator in PyTorch. The C++ and Triton kernels compute the same bits.
+"""The dropout generator in PyTorch. The C++, CUDA and Triton kernels compute the same bits.
 
-    row_word = mix(mix(seed_low + row) + head * STEP)
-    key_word = mix(seed_high + key * STEP)
-    kept     = mix(row_word ^ key_word) >> 1 >= threshold(p)
-
-Arithmetic is modulo 2^32, and `mix` is MurmurHash3's finaliser. `row` counts from the start of the
-pack and `key` from the start of its sequence. Only the last mix is done for each score.
+docs/kernels.md has the formula. Only its last mix is done for each score; a tile shares the rest.
 """
 
 from torch import Tensor

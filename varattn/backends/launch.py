@@ -90,6 +90,7 @@ class Launch:
             q.stride(), k.stride(), v.stride(), dout.stride(), dlse is None,
             q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16, dout.data_ptr() % 16,
             out.data_ptr() % 16, stats.data_ptr() % 16,
+            q.dtype is torch.float32 and matmul.fp32_precision,
         )  # fmt: skip
         run = self._backwards.get(key)
         if run is None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from varattn import tracing
 from varattn.api.packing import pad_input
 from varattn.hf import batches, support
 from varattn.hf.closures import mask_function_of
@@ -49,8 +50,8 @@ def attention(
     mask = way.mask_in(attention_mask)
     if attention_mask is None:
         causal = _is_causal(module) if is_causal is None else is_causal
-        kind = (batch, queries, keys, query.device, causal, kwargs.get("sliding_window"))
-        mask = way.remembered(batches.implied_masks(), _implied_mask, config, *kind)
+        window = kwargs.get("sliding_window")
+        mask = _implied_mask(config, batch, queries, keys, query.device, causal, window)
     elif mask is None:
         packable = queries > 1 and (
             support.may_be_packed(config) or (_is_causal(module) and support.is_text(config))
@@ -82,9 +83,16 @@ def _implied_mask(
     causal: bool,
     window: int | None,
 ) -> Mask:
-    """The mask of a layer that was given none."""
-    function = mask_function_of(causal, window)
-    return described(batch, queries, keys, device, keys - queries, 0, function, None, config)
+    """The mask of a layer that was given none. Like layers share it, and so its plan."""
+    shape, function = (batch, queries, keys, device), mask_function_of(causal, window)
+    # A recomputed layer cannot find the shared mask, and selective checkpointing, which is a
+    # dispatch mode, needs it to run the same ops as before. Traced code can share nothing.
+    if tracing.needs_dispatcher():
+        return described(*shape, keys - queries, 0, function, None, config)
+    masks, key = batches.implied_masks(), (id(config), *shape, causal, window)
+    if key not in masks:
+        masks[key] = described(*shape, keys - queries, 0, function, None, config)
+    return masks[key]
 
 
 def _is_causal(module: Any) -> bool:

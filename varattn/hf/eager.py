@@ -1,6 +1,5 @@
 """How a mask and its plan reach every layer of an eager model. `traced` has the same functions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,13 +50,3 @@ def _first_plan(
     if (key, device) not in mask.plans:
         mask.plans[key, device] = mask.plans[key][1].on(device)
     return mask.plans[key, device]
-
-
-def remembered(
-    masks: dict[Any, Mask], describe: Callable[..., Mask], config: Any, *kind: Any
-) -> Mask:
-    """`describe(config, *kind)`, made once for all the layers that share `masks`."""
-    key = (id(config), *kind)
-    if key not in masks:
-        masks[key] = describe(config, *kind)
-    return masks[key]

@@ -6,7 +6,6 @@ nothing outside itself, so the batch is cut into sequences before the first laye
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -56,12 +55,6 @@ def plan(
     if known is None:
         known = work_out(mask, documents, dense, _cut_when_run)
     return known.on(device)
-
-
-def remembered(
-    masks: dict[Any, Mask], describe: Callable[..., Mask], config: Any, *kind: Any
-) -> Mask:
-    return describe(config, *kind)
 
 
 class Table(NamedTuple):

@@ -10,6 +10,7 @@ from varattn import backends, ops, tracing
 from varattn.backends.boundaries import may_read
 from varattn.backends.call import INDEX_FIELDS, Call, check_batch_sizes
 from varattn.backends.launch import Launch, layout, make_ready, ready
+from varattn.plan import dispatched
 from varattn.plan.boundaries import CheckedBoundaries
 from varattn.plan.checks import NO_WINDOW
 from varattn.plan.describe import autocast, describe_batch, describe_call, draw_seed
@@ -66,8 +67,19 @@ class Plan:
     ) -> Any:
         """One layer's output (Tq, H, Dv), or `(out, lse)` with `return_lse`."""
         numbers = (softmax_scale, softcap, dropout_p, return_lse)
-        call, launch = self._prepare(q, k, v, alibi_slopes, sinks, numbers)
-        return ops.attend(call, launch, return_lse)
+        ready_call = self._prepare(q, k, v, alibi_slopes, sinks, numbers)
+        if ready_call is None:
+            return dispatched.attend(self._batch, q, k, v, alibi_slopes, sinks, numbers)
+        return ops.attend(*ready_call, return_lse)
+
+    def _forward(self, ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """The call as the forward of the caller's own Function."""
+        numbers = (scale, 0.0, 0.0, False)
+        ready_call = self._prepare(q, k, v, None, None, numbers)
+        if ready_call is None:
+            call = describe_call(self._batch, q, k, v, softmax_scale=scale)
+            return ops.run_and_save(ctx, call, None)[0]
+        return ops.run_and_save(ctx, *ready_call)[0]
 
     def _read_environment(self) -> tuple[Any, ...]:
         """Check the boundaries if they may be read, and set the plan's part of a launch's key."""
@@ -83,13 +95,14 @@ class Plan:
 
     def _prepare(
         self, q: Any, k: Any, v: Any, slopes: Any, sinks: Any, numbers: tuple[Any, ...]
-    ) -> tuple[Call, Launch | None]:
-        """One layer's checked arguments, and their launch unless the dispatcher must run them."""
+    ) -> tuple[Call, Launch] | None:
+        """One layer's checked arguments and their launch; None if the dispatcher must run them."""
         batch = self._batch
         cu_q, cu_k, used_q, used_k, _, _, _, _, _ = batch
-        plain = not tracing.needs_dispatcher(q, k, v, slopes, sinks, cu_q, cu_k, used_q, used_k)
-        if not plain or q is None or k is None or v is None or cu_q.is_meta:
-            return describe_call(batch, q, k, v, slopes, sinks, *numbers), None
+        if tracing.needs_dispatcher(q, k, v, slopes, sinks, cu_q, cu_k, used_q, used_k):
+            return None
+        if q is None or k is None or v is None or cu_q.is_meta:
+            return None
 
         settings = self._settings or self._read_environment()
         if torch.is_autocast_enabled(self._device_type):
@@ -97,18 +110,19 @@ class Plan:
         # The key holds all that the checks look at, so a call whose key is known is valid. It
         # holds the numbers' types because False == 0.0, and only one of those is a softcap.
         scale, softcap, dropout_p, return_lse = numbers
-        key: tuple[Any, ...] = (
-            layout(q), layout(k), layout(v), cu_q.shape, cu_q.dtype, cu_q.device, settings,
-            numbers, type(scale), type(softcap), type(dropout_p), type(return_lse),
-            q.dtype is torch.float32 and matmul.fp32_precision,
-        )  # fmt: skip
-        if self._has_more_indices or slopes is not None or sinks is not None:
-            for x in (cu_k, used_q, used_k, slopes, sinks):
-                key += (x,) if x is None else (x.shape, x.dtype, x.device)
         try:
+            key: tuple[Any, ...] = (
+                layout(q), layout(k), layout(v), cu_q.shape, cu_q.dtype, cu_q.device, settings,
+                numbers, type(scale), type(softcap), type(dropout_p), type(return_lse),
+                q.dtype is torch.float32 and matmul.fp32_precision,
+            )  # fmt: skip
+            if self._has_more_indices or slopes is not None or sinks is not None:
+                for x in (cu_k, used_q, used_k, slopes, sinks):
+                    key += (x,) if x is None else (x.shape, x.dtype, x.device)
             launch = ready.get(key)
-        except TypeError:  # one of the numbers is a list or an array, which the checks will name
-            launch = None
+        except (RuntimeError, TypeError):
+            # A tensor has no address, or a number is a list. The other route copes or says why.
+            return None
 
         if launch is None:
             call = describe_call(batch, q, k, v, slopes, sinks, *numbers)

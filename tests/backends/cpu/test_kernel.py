@@ -61,7 +61,7 @@ def test_control_a_kernel_that_strays_is_caught(monkeypatch, tensor, words):
 
     monkeypatch.setattr(cpu, "_run", run_off_the_end)
     with pytest.raises(AssertionError, match=words):
-        [run_with_bad_boundaries(seed, backend="cpu") for seed in range(20)]
+        [run_with_bad_boundaries(seed, backend="cpu") for seed in range(0, 80, 4)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

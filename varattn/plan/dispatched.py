@@ -1,0 +1,69 @@
+"""A plan's call under a tracer, a torch mode or a tensor subclass, each of which must see an op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from varattn import ops, tracing
+from varattn.backends.call import INDEX_FIELDS, Batch
+from varattn.plan.describe import describe_call
+
+
+class DispatchedVarlenAttention(torch.autograd.Function):
+    """Every tensor is an argument of its own, or torch.jit.trace would take it for a constant."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        slopes: Tensor | None,
+        cu_q: Tensor,
+        cu_k: Tensor | None,
+        used_q: Tensor | None,
+        used_k: Tensor | None,
+        batch_scalars: tuple[Any, ...],
+        numbers: tuple[Any, ...],
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        batch = Batch(cu_q, cu_q if cu_k is None else cu_k, used_q, used_k, *batch_scalars)
+        call = describe_call(batch, q, k, v, slopes, sinks, *numbers)
+        out, lse = ops.run_and_save(ctx, call, None)
+        return (out, lse) if numbers[-1] else out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        return *ops.gradients(ctx, dout, dlse), *[None] * 7
+
+
+def attend(
+    batch: Batch, q: Any, k: Any, v: Any, slopes: Any, sinks: Any, numbers: tuple[Any, ...]
+) -> Any:
+    """`numbers` are the scale, the softcap, dropout_p and return_lse."""
+    slopes = slopes.detach() if isinstance(slopes, Tensor) else slopes
+    cu_k = None if batch.cu_k is batch.cu_q else batch.cu_k
+    tensors = [q, k, v, sinks, slopes, batch.cu_q, cu_k, batch.used_q, batch.used_k]
+    tensors, numbers = tracing.choose(_unchanged, _for_dynamo)(tensors, numbers)
+    return DispatchedVarlenAttention.apply(*tensors, batch[INDEX_FIELDS:], numbers)
+
+
+def _unchanged(tensors: list[Any], numbers: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
+    return tensors, numbers
+
+
+def _for_dynamo(tensors: list[Any], numbers: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
+    """Works around three ways in which Dynamo (torch 2.11 to 2.14) mishandles a Function."""
+    distinct: list[Any] = []
+    for x in tensors:
+        if isinstance(x, Tensor):
+            # It gives a tangent of zero where an eager Function raises.
+            if forward_ad.unpack_dual(x).tangent is not None:
+                raise NotImplementedError("varattn has no forward-mode derivative (jvp)")
+            # It refuses one tensor passed twice.
+            x = x.view_as(x) if any(x is earlier for earlier in distinct) else x
+        distinct.append(x)
+    # It fails on a dynamic float that two Functions share, unless the graph has used it before.
+    return distinct, tuple(x + 0.0 if isinstance(x, float) else x for x in numbers)
