@@ -20,7 +20,7 @@ from varattn.hf.screening import screen
 @dataclasses.dataclass
 class Batch:
     model: Any
-    outer: "Batch | None"  # that of the model which called this one
+    outer: "Batch | None"  # the batch of the model that called this one
     tokens: Tensor | None = None  # ids or embeddings
     documents: Documents = dataclasses.field(default_factory=Documents)
     filler: Tensor | None = None  # an all-ones attention_mask that we added

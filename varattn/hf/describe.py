@@ -23,7 +23,7 @@ def describe_mask(
     **kwargs: Any,
 ) -> Tensor | Mask:
     """Never None, which would lose the padding and a static cache's unwritten slots."""
-    if isinstance(attention_mask, Mask):  # from an outer model
+    if isinstance(attention_mask, Mask):  # an outer model has described it already
         return attention_mask
     if attention_mask is not None and (
         attention_mask.ndim != 2 or len(attention_mask) != batch_size
@@ -67,7 +67,7 @@ def described(
     build = functools.partial(
         _build,
         *(batch, queries, keys),
-        q_offset=q_offset + 0,  # a copy, as a static cache adds to its own
+        q_offset=q_offset + 0,  # a copy: a static cache advances this tensor in place
         kv_offset=kv_offset,
         mask_function=mask_function,
         attention_mask=attention_mask,
@@ -86,7 +86,7 @@ def described(
             queries == keys and support.may_be_packed(config)
         )
         mask.own_keys = mask.packable and support.is_checked(config)
-        mask.first_query = 0  # it makes no difference to what a query sees
+        mask.first_query = 0  # every query sees every key, so its offset does not matter
     return mask
 
 

@@ -95,7 +95,8 @@ def starts_of(documents: Documents, real: Tensor, groups: Tensor | None = None) 
             raise ValueError(
                 f"position_ids has shape {tuple(ids.shape)}; it must be (1 or {batch}, {width})"
             )
-        # Pads hold filler. Give each the id of the real token before it, or else one below all.
+        # A pad's position id is arbitrary, and must not start a document. So each pad takes the id
+        # of the real token before it, or a very low one if there is none.
         ids = pad(ids.to(real.device).long().expand_as(real), (1, 0), value=-(2**62))
         starts = starts | document_starts(ids.gather(1, (slot * real).cummax(1).values)) & real
     return starts if groups is None else starts | pad(groups.diff(dim=1) != 0, (1, 0))

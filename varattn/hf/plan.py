@@ -80,7 +80,7 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
     pattern, first = mask.pattern, mask.first_query
     if dense or pattern is None:
         return dense_mask(mask, documents)
-    if mask.pooled == -1 and mask.real is not None:  # a pad's output is read, and we drop those
+    if mask.pooled == -1 and mask.real is not None:  # the model reads a pad's output
         return dense_mask(mask, documents)
     if pattern.right != 0 and mask.packable and mask.queries != mask.keys:
         # Attention both ways over a cache: eager attention also sees its unwritten slots.

@@ -33,12 +33,12 @@ def screen(
     ids = given.get("position_ids")
     if doubt is None and isinstance(ids, Tensor) and _needs_axes(model, given, ids, documents):
         doubt = _AXES
-        if ids.ndim == 3:  # a place that is 0 on every axis starts an example
+        if ids.ndim == 3:  # an example starts where the position is 0 on every axis
             slots = torch.arange(1, ids.shape[2] + 1, device=ids.device)
             documents = Documents(position_ids=slots * ids.any(0))
     if doubt is None:
         return True
-    told = can_read and doubt in support.warned  # then looking again would only cost a read
+    told = can_read and doubt in support.warned  # if so, spare the read from the device
     if not told and _is_packed(documents, tokens, mask, unseen=doubt is not _AXES):
         support.warn_of_packing(doubt)
     return False
@@ -67,7 +67,7 @@ def _is_packed(documents: Documents, tokens: Tensor, mask: Any, unseen: bool) ->
     real = torch.ones(batch, width, dtype=torch.bool, device=tokens.device)
     if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= width:
         real = mask[:, -width:].to(real)
-    elif mask is not None:  # built already: the caller's own, or generate's
+    elif mask is not None:  # a ready 4-D mask, from the caller or from generate
         return False
     fits = documents.position_ids.shape[1] == width
     return fits and bool(starts_of(documents, real)[:, 1:].any())
@@ -75,7 +75,7 @@ def _is_packed(documents: Documents, tokens: Tensor, mask: Any, unseen: bool) ->
 
 def _require_boundaries_over_the_slots(given: dict[str, Any], cu: Tensor, tokens: Tensor) -> None:
     if cu.ndim != 1 or not len(cu):
-        return  # which the plan reports
+        return  # `with_row_starts` reports the bad shape
     slots, mask = tokens.shape[0] * tokens.shape[1], given.get("attention_mask")
     lost_ids = tokens.ndim == 3 and "position_ids" in given and given["position_ids"] is None
     if lost_ids and int(cu[-1]) < slots:

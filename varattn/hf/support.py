@@ -9,7 +9,8 @@ from varattn.hf.model_types import PACKING_TYPES
 
 NAME = "varattn"
 _SAFE_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "mlp")
-# Their files use the attention interface, but not in the model that bears the name.
+# Other classes in these models' files use the attention interface, so transformers says that they
+# do too. They do not.
 _HALF_CONVERTED = ("git", "sam_vision_model")
 _CROSS_ATTENTION = ("is_encoder_decoder", "add_cross_attention")
 # Some configs for images and sound have a stray vocab_size.

@@ -12,7 +12,7 @@ _BANKS, _WORD = 32, 4
 SEVERAL_WARPS = 0xFF
 
 
-def cells(memory: Bytes, width: int) -> NDArray[np.void]:
+def as_elements(memory: Bytes, width: int) -> NDArray[np.void]:
     """View memory as overlapping elements: element i is the `width` bytes that start at byte i."""
     return np.ndarray(max(len(memory) - width + 1, 0), f"V{width}", memory, strides=(1,))
 
@@ -75,8 +75,8 @@ class SharedMemory:
     def write(self, places: Integers, data: Bytes, warps: Bytes) -> None:
         width = data.shape[1]
         self._require_no_other_writer(places, width, warps, "writes", data)
-        cells(self.writers, width)[places] = warps.repeat(width).view(f"V{width}")
-        cells(self.bytes, width)[places] = np.ascontiguousarray(data).view(f"V{width}")[:, 0]
+        as_elements(self.writers, width)[places] = warps.repeat(width).view(f"V{width}")
+        as_elements(self.bytes, width)[places] = np.ascontiguousarray(data).view(f"V{width}")[:, 0]
         self._require_no_other_writer(places, width, warps, "writes at once", data)
 
     def synchronise(self, blocks: Mask | None = None) -> None:
@@ -111,4 +111,4 @@ class SharedMemory:
 
 
 def _rows(memory: Bytes, places: Integers, width: int) -> Bytes:
-    return cells(memory, width)[places].view("u1").reshape(-1, width)
+    return as_elements(memory, width)[places].view("u1").reshape(-1, width)

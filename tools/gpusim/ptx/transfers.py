@@ -10,14 +10,14 @@ from tools.gpusim.ptx.arrays import Bytes, Integers, Mask
 from tools.gpusim.ptx.batch import DTYPES, WARP, Batch, Copies, handles
 from tools.gpusim.ptx.errors import POISON, EmulationError
 from tools.gpusim.ptx.parse import Address, Instruction, Vector
-from tools.gpusim.ptx.shared import bank_turns, cells, require_aligned
+from tools.gpusim.ptx.shared import as_elements, bank_turns, require_aligned
 
 
 def _addresses(batch: Batch, address: Address, kind: str) -> Integers:
     return batch.get(address.base, kind).astype("i8") + address.offset
 
 
-def _global_cells(
+def _global_elements(
     batch: Batch, addresses: Integers, width: int, kind: str
 ) -> tuple[NDArray[np.void], Integers]:
     """Check and count an access. Return its tensor as `width`-byte elements, and their indices."""
@@ -25,13 +25,13 @@ def _global_cells(
     footprint = batch.bounds.check(addresses, width, kind)
     assert footprint is not None  # there is always at least one address
     batch.counts[kind] += addresses.size * width
-    return cells(footprint.bytes, width), addresses - footprint.start
+    return as_elements(footprint.bytes, width), addresses - footprint.start
 
 
 def _load_global(batch: Batch, addresses: Integers, width: int) -> Bytes:
     loaded = np.empty((addresses.size, width), "u1")
     for group in batch.bounds.by_tensor(addresses):
-        memory, index = _global_cells(batch, addresses[group], width, "load")
+        memory, index = _global_elements(batch, addresses[group], width, "load")
         loaded[group] = memory[index].view("u1").reshape(-1, width)
     return loaded
 
@@ -72,7 +72,7 @@ def load(batch: Batch, instruction: Instruction, results: str | Vector, address:
     width, threads = len(results) * dtype.itemsize, batch.chosen
     if space == "param":
         index = _addresses(batch, address, "u32")[threads]
-        data = cells(batch.parameters, width)[index].view("u1").reshape(-1, width)
+        data = as_elements(batch.parameters, width)[index].view("u1").reshape(-1, width)
     elif space == "global":
         data = _load_global(batch, _addresses(batch, address, "u64")[threads], width)
     else:
@@ -87,7 +87,9 @@ def store(batch: Batch, instruction: Instruction, address: Address, sources: str
     width, threads = data.shape[1], batch.chosen
     if _state_space(instruction) == "shared":
         return batch.shared.write(_shared_places(batch, address, width), data, batch.warp[threads])
-    memory, index = _global_cells(batch, _addresses(batch, address, "u64")[threads], width, "store")
+    memory, index = _global_elements(
+        batch, _addresses(batch, address, "u64")[threads], width, "store"
+    )
     memory[index] = data.view(memory.dtype)[:, 0]
 
 

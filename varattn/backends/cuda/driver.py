@@ -26,7 +26,7 @@ class Gpu:
 
     def load(self, image: bytes, name: str) -> Any:
         """The kernel's handle. It stays loaded, as a captured graph may hold it."""
-        # The first use may come while a graph is being captured, when loading counts as unsafe.
+        # The first use may come during a graph's capture, which allows a load only in relaxed mode.
         relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         before = self._in_context("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
