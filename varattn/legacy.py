@@ -14,8 +14,8 @@ from varattn import ops
 from varattn.api import attention, flash_attn, packing
 from varattn.hf import table_attention
 
-MODULES = {"attention": attention, "compat": flash_attn, "packing": packing}
-for _name, _module in MODULES.items():
+_MODULES = {"attention": attention, "compat": flash_attn, "packing": packing}
+for _name, _module in _MODULES.items():
     sys.modules[f"varattn.{_name}"] = _module
     setattr(sys.modules["varattn"], _name, _module)
 

@@ -137,7 +137,7 @@ def _save_from_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
     out, _, stats = output
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)  # an unused LSE then costs no tensor of zeros
-    # The same order as in `run_and_save`: checkpointing may recompute a layer by the other route.
+    # `gradients` reads these as it does those of `run_and_save`, with the op's extras at the end.
     ctx.save_for_backward(out, stats, *inputs[:TENSOR_FIELDS], *inputs[_CALL_FIELDS:])
     ctx.scalars, ctx.launch = inputs[TENSOR_FIELDS:_CALL_FIELDS], None
 

@@ -52,6 +52,7 @@ class Launch(NamedTuple):
 
 @functools.cache
 def _cache_folder(kernel_hash: str) -> Path:
+    """Asked once, so that the stand-in adds no calls inside Triton to a count of ours."""
     return Path(get_cache_manager(kernel_hash).cache_dir)
 
 

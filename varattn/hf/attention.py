@@ -84,13 +84,13 @@ def _implied_mask(
     window: int | None,
 ) -> Mask:
     """The mask of a layer that was given none. Like layers share it, and so its plan."""
-    shape, function = (batch, queries, keys, device), mask_function_of(causal, window)
+    shape = (batch, queries, keys, device)
     # A recomputed layer cannot find the shared mask, and selective checkpointing, which is a
     # dispatch mode, needs it to run the same ops as before. Traced code can share nothing.
-    if tracing.needs_dispatcher():
-        return described(*shape, keys - queries, 0, function, None, config)
-    masks, key = batches.implied_masks(), (id(config), *shape, causal, window)
+    masks = {} if tracing.needs_dispatcher() else batches.implied_masks()
+    key = (id(config), *shape, causal, window)
     if key not in masks:
+        function = mask_function_of(causal, window)
         masks[key] = described(*shape, keys - queries, 0, function, None, config)
     return masks[key]
 

@@ -25,6 +25,10 @@ class Pattern:
     images: Tensor | None = None  # the pattern holds only if all of this is negative
 
     @property
+    def window(self) -> tuple[int, int]:
+        return self.left, self.right
+
+    @property
     def counts_slots(self) -> bool:
         return self.left != UNBOUNDED or (self.right != 0 and self.right != UNBOUNDED)
 

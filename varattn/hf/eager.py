@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from varattn.hf import mask_tensor
-from varattn.hf.documents import Documents, documents_in
+from varattn.hf.documents import Documents
 from varattn.hf.mask import Mask
 from varattn.hf.plan import Dense, Planned, cut_on_the_host, work_out
 
@@ -43,7 +43,7 @@ def _first_plan(
     mask: Mask, keywords: dict[str, Any], device: torch.device, dense: bool
 ) -> Planned | Dense:
     """A model spread over devices copies its keywords for each layer, but the documents repeat."""
-    documents = mask.documents_with(documents_in(keywords) if mask.queries > 1 else Documents())
+    documents = mask.documents_with(keywords)
     key = (id(documents.cu_seq_lens), id(documents.position_ids), dense)
     if key not in mask.plans:
         mask.plans[key] = documents, work_out(mask, documents, dense, cut_on_the_host)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from varattn.hf.closures import Pattern
-from varattn.hf.documents import Documents
+from varattn.hf.documents import Documents, documents_in
 
 
 @dataclasses.dataclass
@@ -29,9 +29,10 @@ class Mask:
     documents: Documents = dataclasses.field(default_factory=Documents)  # as the model got them
     plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-    def documents_with(self, from_keywords: Documents) -> Documents:
-        """The documents that apply, given those in a layer's keywords."""
-        return self.documents.completed_by(from_keywords) if self.packable else Documents()
+    def documents_with(self, keywords: dict[str, Any]) -> Documents:
+        """The documents that apply, given a layer's keywords. A single query can have none."""
+        given = documents_in(keywords) if self.queries > 1 else Documents()
+        return self.documents.completed_by(given) if self.packable else Documents()
 
     # Under torch.compile the model gets the Mask itself, so it has what models use of a tensor.
     ndim = 4

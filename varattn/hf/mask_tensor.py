@@ -50,14 +50,18 @@ class MaskTensor(Tensor):
         )
 
 
-def mask_in(given: Any) -> Mask | None:
-    """The description that a layer's mask stands for; None if it is the caller's own."""
-    if isinstance(given, Mask):
-        return given
+def described_by(given: Any) -> Mask | None:
+    """The description that a layer's mask carries; None for an ordinary tensor."""
     if isinstance(given, MaskTensor):
         return given.mask
-    if not _host_copies or not isinstance(given, Tensor):
-        return None
+    return given if isinstance(given, Mask) else None
+
+
+def mask_in(given: Any) -> Mask | None:
+    """`described_by`, but a copy on the host is recognised too."""
+    mask = described_by(given)
+    if mask is not None or not _host_copies or not isinstance(given, Tensor):
+        return mask
     copies = (pair for pair in list(_host_copies.items()) if _is_buffer_for(given, pair[0]))
     return next((mask for copy, mask in copies if copy.equal(given.to(copy.device))), None)
 

@@ -51,11 +51,13 @@ class Packed(NamedTuple):
             self.longest_q,
             cu_seqlens_k=self.cu_k.to(device),
             max_seqlen_k=self.longest_k,
-            seqused_q=_to(self.used_q, device),
-            seqused_k=_to(self.used_k, device),
+            seqused_q=to_device(self.used_q, device),
+            seqused_k=to_device(self.used_k, device),
             window_size=self.window,
         )
-        return Planned(plan, self.keys, _to(self.query_rows, device), _to(self.key_rows, device))
+        return Planned(
+            plan, self.keys, to_device(self.query_rows, device), to_device(self.key_rows, device)
+        )
 
 
 class Dense(NamedTuple):
@@ -64,10 +66,10 @@ class Dense(NamedTuple):
     seen: Tensor | None
 
     def on(self, device: torch.device) -> "Dense":
-        return Dense(_to(self.seen, device))
+        return Dense(to_device(self.seen, device))
 
 
-def _to(x: Tensor | None, device: torch.device) -> Tensor | None:
+def to_device(x: Tensor | None, device: torch.device) -> Tensor | None:
     return None if x is None else x.to(device)
 
 
@@ -106,7 +108,7 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
 
 def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed | None:
     batch, queries, device = mask.batch, mask.queries, mask.device
-    keys, window = queries if mask.packable else mask.keys, (pattern.left, pattern.right)
+    keys, window = queries if mask.packable else mask.keys, pattern.window
     if keys > mask.keys:
         return None
     if documents.cu_seq_lens is not None:
@@ -133,7 +135,7 @@ def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed 
 
 def cut_on_the_host(mask: Mask, pattern: Pattern, rows: Rows) -> Packed | None:
     """The sequences, after one read from the device. None if only a dense mask is exact."""
-    rows, window = rows.on_the_host(), (pattern.left, pattern.right)
+    rows, window = rows.on_the_host(), pattern.window
     pools_a_pad = (
         mask.pooled == 0
         and pattern.right != 0

@@ -14,17 +14,13 @@ from torch import Tensor
 from varattn.api.packing import longest
 from varattn.hf import table_attention
 from varattn.hf.closures import Pattern
-from varattn.hf.documents import Documents, documents_in
+from varattn.hf.documents import Documents
 from varattn.hf.mask import Mask
-from varattn.hf.mask_tensor import MaskTensor
-from varattn.hf.plan import Dense, Planned, work_out
+from varattn.hf.mask_tensor import MaskTensor, described_by
+from varattn.hf.plan import Dense, Planned, to_device, work_out
 from varattn.hf.sequences import Rows, cut
 
-
-def mask_in(given: Any) -> Mask | None:
-    if isinstance(given, MaskTensor):
-        return given.mask
-    return given if isinstance(given, Mask) else None
+mask_in = described_by  # traced code makes no copies on the host to look among
 
 
 def hand_over(mask: Mask) -> Mask:
@@ -50,7 +46,7 @@ def adopt(given: Any, documents: Documents) -> Any:
 def plan(
     mask: Mask, keywords: dict[str, Any], device: torch.device, dense: bool
 ) -> Planned | Dense:
-    documents = mask.documents_with(documents_in(keywords) if mask.queries > 1 else Documents())
+    documents = mask.documents_with(keywords)
     known = None if dense else mask.plans.get("ahead")
     if known is None:
         known = work_out(mask, documents, dense, _cut_when_run)
@@ -67,7 +63,7 @@ class Table(NamedTuple):
     real_k: Tensor | None
 
     def on(self, device: torch.device) -> Planned:
-        real_k = None if self.real_k is None else self.real_k.to(device)
+        real_k = to_device(self.real_k, device)
         fixed = (self.table.to(device), self.extent, real_k, self.window)
         return Planned(functools.partial(table_attention.attend, *fixed), self.keys)
 
@@ -77,7 +73,7 @@ def _cut_when_run(mask: Mask, pattern: Pattern, rows: Rows) -> Table | None:
         return None
     table, extent = _cut_op(*rows, mask.device)
     real = None if mask.real is None else mask.real.flatten()
-    return Table(mask.keys, (pattern.left, pattern.right), table, extent, real)
+    return Table(mask.keys, pattern.window, table, extent, real)
 
 
 def _cut_into_table(*fields: Any) -> tuple[Tensor, Tensor]:

@@ -44,7 +44,7 @@ class Plan:
             cu_seqlens, max_seqlen, cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, causal,
             window_size, backend,
         )  # fmt: skip
-        cu_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+        cu_k = self._batch.cu_k
         self._has_more_indices = not (cu_k is cu_seqlens and seqused_q is seqused_k is None)
         # Traced code leaves these to the op. A plan made there sets them at its first eager call.
         self._settings: tuple[Any, ...] | None = None
