@@ -6,34 +6,28 @@ uses only the standard library, and never raises.
 
 import contextlib
 import importlib
+import importlib.abc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
-
-_REGISTRY = "transformers.modeling_utils"  # every model imports it
+from typing import Any
 
 
 def autoload() -> None:
     with contextlib.suppress(Exception):
         switch = os.environ.get("VARATTN_AUTOLOAD") or "1"
         if switch == "1":
-            _watch()
+            _TRANSFORMERS.start()
         elif switch != "0":
             _warn(f"VARATTN_AUTOLOAD is {switch!r}, not 0 or 1, so varattn needs its import")
 
 
 def install() -> None:
-    """Register now if transformers' models are loaded, or else as soon as they are."""
-    _watch()
-    _FINDER.register_if_ready()
-
-
-def _watch() -> None:
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    """Register with each library now if it is loaded, or else as soon as it is."""
+    for registration in (_TRANSFORMERS, _FLOP_COUNTER):
+        registration.start()
+        registration.run_if_ready()
 
 
 def _warn(message: str) -> None:
@@ -41,50 +35,64 @@ def _warn(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-class _Finder:
-    """Lets the other finders locate a module, and tries to register once that has run.
+class _Registration(importlib.abc.MetaPathFinder):
+    """Imports the module `ours` once the module `theirs` has loaded and defines `last_name`.
 
-    The registry's own import may be what imports torch, too late for us to see it. So the models'
-    files are watched as well.
+    It finds no module and calls no other finder, so it cannot clash with one. It is a finder only
+    to learn that an import has begun. Python ends an import by setting the module as an attribute
+    of its package, and that is what it waits for. This also works for an import that is already
+    under way, as transformers' is when that is what imports torch.
     """
 
-    done = False
+    def __init__(self, theirs: str, last_name: str, ours: str, needs: str) -> None:
+        self.theirs, self.last_name, self.ours, self.needs = theirs, last_name, ours, needs
+        self.done = False
+        self.watched: dict[ModuleType, type] = {}  # each package with its own class
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if self.done or not (name.startswith("transformers") and ".modeling_" in name):
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        others = (finder for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-        if spec is None or spec.loader is None or (name != _REGISTRY and not _registry_is_ready()):
-            return spec
-        with contextlib.suppress(AttributeError):  # a loader that cannot be wrapped
-            execute = spec.loader.exec_module
+    def start(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        self.find_spec("")
 
-            def execute_then_register(module: ModuleType) -> None:
-                execute(module)
-                self.register_if_ready()
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
+        if not self.done and (fullname == self.theirs or self.theirs in sys.modules):
+            # transformers replaces its package while it loads, so look it up each time.
+            package = sys.modules.get(self.theirs.rpartition(".")[0])
+            if isinstance(package, ModuleType) and package not in self.watched:
+                self._watch(package)
 
-            spec.loader.exec_module = execute_then_register  # type: ignore[method-assign]
-        return spec
+    def _watch(self, package: ModuleType) -> None:
+        own_class: Any = type(package)
 
-    def register_if_ready(self) -> None:
-        if self.done or not _registry_is_ready():
+        def set_then_run(module: ModuleType, name: str, value: Any) -> None:
+            own_class.__setattr__(module, name, value)
+            self.run_if_ready()
+
+        self.watched[package] = own_class
+        package.__class__ = type(own_class.__name__, (own_class,), {"__setattr__": set_then_run})
+
+    def run_if_ready(self) -> None:
+        if self.done or not hasattr(sys.modules.get(self.theirs), self.last_name):
             return
         self.done = True
+        for package, own_class in self.watched.items():
+            package.__class__ = own_class
         try:
-            importlib.import_module("varattn.hf.register")
+            importlib.import_module(self.ours)
         except Exception as error:
             _warn(
-                f"varattn could not register with transformers ({error!r}); it needs transformers "
-                "5.17 or newer, and to be reinstalled if its folder has moved"
+                f"varattn could not register with {self.theirs} ({error!r}); it needs "
+                f"{self.needs}, and to be reinstalled if its folder has moved"
             )
 
 
-def _registry_is_ready() -> bool:
-    return hasattr(sys.modules.get(_REGISTRY), "ALL_ATTENTION_FUNCTIONS")
-
-
-_FINDER = _Finder()
+_TRANSFORMERS = _Registration(
+    "transformers.modeling_utils",  # every model imports it
+    "ALL_ATTENTION_FUNCTIONS",
+    "varattn.hf.register",
+    "transformers 5.17 or newer",
+)
+# Importing this one at once would import Triton.
+_FLOP_COUNTER = _Registration(
+    "torch.utils.flop_counter", "FlopCounterMode", "varattn.flops", "torch 2.11 or newer"
+)

@@ -9,10 +9,11 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.distributed.tensor.experimental import context_parallel
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests import ROOT
-from tests.targets import needs_gpu
+from tests.targets import needs_gpu, one_process
 from tools.gpusim import libcuda
 from tools.gpusim.driver import StandInDriver, active
 from tools.gpusim.emulator import EmulatingDriver
@@ -42,6 +43,57 @@ def test_whatever_intercepts_ops_is_noticed():
     torch.jit.trace(look, x, check_trace=False)
     torch.func.grad(look)(x)
     assert seen == [False, True, True, True, True]
+
+
+def test_tensors_with_no_memory_to_read():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 1
+    y.register_hook(
+        lambda g: seen.append((internals.is_lazy_zero(g), internals.is_batched_gradient(g)))
+    )
+    for out in (y.sum(), y.sgn().sum()):
+        torch.autograd.grad(out, x, retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [(False, False), (True, False), (False, True)]
+
+
+def test_tensors_with_no_values():
+    fake = torch._subclasses.FakeTensorMode().from_tensor(x := torch.ones(2))
+    assert list(map(internals.has_values, (x, x.to("meta"), fake))) == [True, False, False]
+
+
+def test_mapped_tensors():
+    seen, ones = [], torch.ones(2)
+
+    def look(x):
+        seen.extend(map(internals.is_mapped, (x * 2, ones * 2)))
+        return x.sum()
+
+    torch.func.grad(look)(ones)
+    torch.vmap(torch.func.grad(look))(ones)
+    assert seen == [False, False, True, False]
+
+
+def test_vmap_is_noticed_while_dynamo_traces():
+    def look(x):
+        return x + internals.vmap_is_active()
+
+    for function, want in ((look, 0), (torch.vmap(look), 1)):
+        assert torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1)) == want
+
+
+def test_a_graph_break():
+    with pytest.raises(RuntimeError, match="the reason"):
+        torch.compile(lambda x: internals.break_graph("the reason") or x + 1, fullgraph=True)(
+            torch.ones(1)
+        )
+
+
+def test_context_parallel_is_noticed():
+    with one_process() as mesh:
+        with context_parallel(mesh, buffers=[torch.ones(1, 4)], buffer_seq_dims=[1]):
+            assert internals.context_parallel_is_active()
+        assert not internals.context_parallel_is_active()
 
 
 def test_an_assertion_on_the_device():

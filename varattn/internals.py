@@ -6,12 +6,13 @@ Each has a test in tests/test_internals.py, which runs on the oldest and newest 
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Grid = tuple[int, int, int]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The Triton releases whose `CompiledKernel.run` is known to take the arguments that we give it.
 TESTED_TRITON = ("3.6.", "3.7.", "3.8.")
@@ -25,6 +26,47 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 function_modes = torch._C._len_torch_function_stack
 jit_is_tracing = torch._C._is_tracing
 functorch_is_active = torch._C._are_functorch_transforms_active
+
+# These are plain tensors to Python, but have no memory that a kernel could read.
+is_lazy_zero = Tensor._is_zerotensor  # as the gradient of `sgn` is
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # under `is_grads_batched=True`
+
+
+def has_values(x: Tensor) -> bool:
+    """False on the meta device, and for the fake tensors that torch.compile traces with."""
+    return not (x.is_meta or torch._subclasses.fake_tensor.is_fake(x))
+
+
+def is_mapped(x: Tensor) -> bool:
+    """Whether `torch.vmap` maps over it, in which case Python cannot read it."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(x) and not functorch.is_batchedtensor(x):
+        x = functorch.get_unwrapped(x)
+    return functorch.is_batchedtensor(x)
+
+
+def constant_when_traced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+@constant_when_traced
+def vmap_is_active() -> bool:
+    functorch = torch._C._functorch
+    return any(
+        x.key() == functorch.TransformType.Vmap for x in functorch.get_interpreter_stack() or ()
+    )
+
+
+def context_parallel_is_active() -> bool:
+    """Inside torch's `context_parallel`, which puts its own function in SDPA's place."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    return (getattr(sdpa, "__module__", None) or "").startswith("torch.distributed")
 
 
 def environment_variable(name: str) -> Callable[[], str]:

@@ -5,13 +5,14 @@ An eager call runs a ready launch inside an autograd Function. A traced call run
 values, the environment or the hardware happens inside those ops, where a tracer does not look.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from varattn import tracing
+from varattn import tracing, vmap
 from varattn.backends.boundaries import may_read, read_sequences
 from varattn.backends.call import TENSOR_FIELDS, Call, Gradients, Outputs, Upstream
 from varattn.backends.launch import Launch, launch_for
@@ -23,6 +24,7 @@ _CALL_SCHEMA = (
 )
 _UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
 _CALL_FIELDS, _UPSTREAM_FIELDS = len(Call._fields), len(Upstream._fields)
+_DIFFERENTIABLE = ("q", "k", "v", "sinks")
 _SAVED = 2 + TENSOR_FIELDS  # the output, the statistics and the call's tensors
 
 
@@ -58,7 +60,11 @@ def attend(call: Call, launch: Launch, return_lse: bool) -> Any:
 
 def run_and_save(ctx: Any, call: Call, launch: Launch | None) -> tuple[Tensor, Tensor]:
     """A Function's forward, giving the output and the LSE. With no launch, it calls the op."""
-    out, lse, stats = forward(*call) if launch is None else launch.forward(call)
+    if launch is None:
+        out, lse, stats = forward(*call)
+        call = _safe_from_edits(call)
+    else:
+        out, lse, stats = launch.forward(call)
     ctx.save_for_backward(out, stats, *call[:TENSOR_FIELDS])
     ctx.scalars, ctx.launch = call[TENSOR_FIELDS:], launch
     return out, lse
@@ -74,7 +80,10 @@ def gradients(
     # Under create_graph=True, it is the op that refuses a second derivative.
     if tracing.needs_dispatcher(dout, dlse, out) or torch.is_grad_enabled() or ctx.launch is None:
         fields = (dout, dlse, out, stats, *call, *saved[_SAVED:])
-        dq, dk, dv, dsinks = (backward if op is None else op)(*fields)
+        op = backward if op is None else op
+        if tracing.under_torch_func():
+            op = functools.partial(_TransformedGradient.apply, op)
+        dq, dk, dv, dsinks = op(*fields)
     else:
         dq, dk, dv, dsinks = ctx.launch.backward(call, dout, dlse, out, stats)
     return dq, dk, dv, None if call.sinks is None else dsinks.to(call.sinks.dtype)
@@ -100,9 +109,9 @@ def define(name: str, extras: str, resolve: Callable[..., tuple[Call, Launch]]) 
         return dq, dk, dv, upstream.stats.new_empty(0) if dsinks is None else dsinks
 
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> Any:
-        grads = gradients(ctx, dout, dlse, backward_op)
-        by_name = dict(zip(("q", "k", "v", "sinks"), grads, strict=True))
-        return *map(by_name.get, Call._fields), *[None] * extras.count("Tensor")
+        return *_for_each_field(gradients(ctx, dout, dlse, backward_op)), *[None] * extras.count(
+            "Tensor"
+        )
 
     forward_op = torch.library.custom_op(
         f"varattn::{name}_forward",
@@ -120,7 +129,14 @@ def define(name: str, extras: str, resolve: Callable[..., tuple[Call, Launch]]) 
     backward_op.register_fake(_fake_backward)
     forward_op.register_autograd(differentiate, setup_context=_save_from_op)
     backward_op.register_autograd(_refuse_second_derivative)
+    forward_op.register_vmap(vmap.rule(forward_op, Call._fields, ("out", "dlse", "stats")))
+    names = Upstream._fields + Call._fields
+    backward_op.register_vmap(vmap.rule(backward_op, names, _DIFFERENTIABLE))
     return forward_op, backward_op
+
+
+def _for_each_field(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(map(dict(zip(_DIFFERENTIABLE, grads, strict=True)).get, Call._fields))
 
 
 def _fake_forward(*fields: Any) -> tuple[Tensor, ...]:
@@ -138,8 +154,23 @@ def _save_from_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)  # an unused LSE then costs no tensor of zeros
     # `gradients` reads these as it does those of `run_and_save`, with the op's extras at the end.
-    ctx.save_for_backward(out, stats, *inputs[:TENSOR_FIELDS], *inputs[_CALL_FIELDS:])
-    ctx.scalars, ctx.launch = inputs[TENSOR_FIELDS:_CALL_FIELDS], None
+    call = _safe_from_edits(Call(*inputs[:_CALL_FIELDS]))
+    ctx.save_for_backward(out, stats, *call[:TENSOR_FIELDS], *inputs[_CALL_FIELDS:])
+    ctx.scalars, ctx.launch = call[TENSOR_FIELDS:], None
+
+
+def _safe_from_edits(call: Call) -> Call:
+    """NumPy may share a CPU tensor's memory, and autograd does not notice when it writes there."""
+    return call.with_indices(tracing.choose(Tensor.clone, _copy)) if call.cu_q.is_cpu else call
+
+
+@torch.library.custom_op("varattn::copy", mutates_args=())
+def _copy(x: Tensor) -> Tensor:
+    """`clone`, which the compiler can neither remove nor put off until the backward."""
+    return x.clone()
+
+
+_copy.register_fake(lambda x: x.clone())
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
@@ -147,6 +178,42 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
         "varattn has no second derivative; use plain PyTorch attention where you differentiate "
         "a gradient"
     )
+
+
+def refuse_forward_mode(*_: Any) -> None:
+    raise NotImplementedError("varattn has no forward-mode derivative (jvp); use reverse mode")
+
+
+class TransformedVarlenAttention(torch.autograd.Function):
+    """The forward op for `torch.func`, which cannot use the autograd that an op registers."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save_from_op)
+    jvp = staticmethod(refuse_forward_mode)
+
+    @staticmethod
+    def forward(*fields: Any) -> tuple[Tensor, ...]:
+        return forward(*fields)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> Any:
+        return _for_each_field(gradients(ctx, dout, dlse))
+
+
+class _TransformedGradient(torch.autograd.Function):
+    """A backward op for `torch.func`, likewise."""
+
+    generate_vmap_rule = True
+    backward = staticmethod(_refuse_second_derivative)
+    jvp = staticmethod(_refuse_second_derivative)
+
+    @staticmethod
+    def forward(op: Any, *fields: Any) -> tuple[Tensor, ...]:
+        return op(*fields)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is nothing to save, as it has no derivative."""
 
 
 forward, backward = define("attention", "", lambda call: (call, launch_for(call)))

@@ -4,6 +4,7 @@ Traced code cannot read a tensor's values, and cannot keep anything for a later 
 ask here for the thing that they need, or give both of their ways to `choose`.
 """
 
+import sys
 from typing import Any, TypeVar
 
 import torch
@@ -12,14 +13,20 @@ from torch.compiler import is_compiling
 
 from varattn.internals import (
     assert_on_device,
+    break_graph,
+    constant_when_traced,
     dispatch_modes,
     function_modes,
     functorch_is_active,
+    is_batched_gradient,
+    is_lazy_zero,
+    is_mapped,
     jit_is_tracing,
+    vmap_is_active,
 )
 
 Way = TypeVar("Way")
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 TRACES_CLOSURES = torch.__version__ >= "2.14"
 
 
@@ -28,23 +35,56 @@ def choose(eager: Way, traced: Way) -> Way:
 
 
 def needs_dispatcher(*tensors: Any) -> bool:
-    """Whether a tracer, a mode or a tensor subclass must see attention as a torch.library op.
+    """Whether attention must run as a torch.library op.
 
-    If none does, a call may launch its kernels itself, and save the dispatcher's 15 microseconds.
+    A tracer, a mode and a tensor subclass must each see it as one. And the dispatcher writes out
+    a tensor whose memory does not hold its values, such as a view that is negated lazily.
+    Otherwise a call may launch its kernels itself, and save the dispatcher's 15 microseconds.
     """
-    return (
+    if (
         is_compiling()
         or dispatch_modes() > 0
         or function_modes() > 0
         or jit_is_tracing()
         or functorch_is_active()
-        or not _PLAIN_TYPES.issuperset(map(type, tensors))
-    )
+    ):
+        return True
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN_TYPES or x.is_neg() or is_lazy_zero(x) or is_batched_gradient(x)
+        ):
+            return True
+    return False
 
 
-def values_are_known() -> bool:
-    """Whether Python may read a tensor's values, or branch on them."""
-    return not is_compiling()
+def under_torch_func() -> bool:
+    """Whether a transform such as `torch.func.grad` needs a Function that is written for it."""
+    if not is_compiling():
+        return functorch_is_active()
+    if vmap_is_active():  # Dynamo traces a Function under `grad`, but fails on one under `vmap`
+        break_graph("varattn runs eagerly under vmap")
+    return False
+
+
+def values_are_known(*tensors: Tensor | None) -> bool:
+    """Whether Python may read values or branch on them: these tensors', if any are given."""
+    if is_compiling():
+        return False
+    return not (functorch_is_active() and any(x is not None and is_mapped(x) for x in tensors))
+
+
+@constant_when_traced  # Dynamo itself takes `is_in_onnx_export()` for false
+def _exporting_to_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")  # importing it takes long
+    return onnx is not None and onnx.is_in_onnx_export()
+
+
+def refuse_onnx_export() -> None:
+    if _exporting_to_onnx():
+        raise NotImplementedError(
+            "varattn's kernels cannot be exported to ONNX; export with PyTorch's own attention, "
+            'which in transformers is attn_implementation="sdpa"'
+        )
 
 
 def closures_are_readable() -> bool:

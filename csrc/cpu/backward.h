@@ -140,7 +140,7 @@ struct BackwardPass {
 
   void finish_block(int index) const {
     const Task& task = rows.task;
-    if (index >= task.shared_from) wait_until_past(*task.progress_before, index);
+    if (index >= task.shared_from && !wait_for_turn(task, index)) return;
     accumulate_block(rows, index, s.dk, p.head_size, p.dk_sum, p.dk, p.scale, s.staging);
     accumulate_block(rows, index, s.dv, p.value_size, p.dv_sum, p.dv, 1, s.staging);
     task.progress->store(index + 1, std::memory_order_release);

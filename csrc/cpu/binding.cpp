@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "dispatch.h"
@@ -20,6 +21,16 @@ Params read_params(const py::buffer& bytes) {
   return *static_cast<const Params*>(view.ptr);
 }
 
+// Runs Python's signal handlers, and says whether one raised. Only the main thread has any.
+std::function<bool()> signal_check() {
+  const py::object main_thread = py::module_::import("threading").attr("main_thread")();
+  if (main_thread.attr("ident").cast<unsigned long>() != PyThread_get_thread_ident()) return {};
+  return [] {
+    const py::gil_scoped_acquire acquire;
+    return PyErr_CheckSignals() != 0;
+  };
+}
+
 // `allocate(bytes)` returns a tensor, so that torch accounts for the scratch space.
 void run_pass(const py::buffer& params, bool backward, const std::string& instruction_set,
               int threads, const py::function& allocate) {
@@ -27,8 +38,12 @@ void run_pass(const py::buffer& params, bool backward, const std::string& instru
   const Kernel& kernel = kernel_named(instruction_set);
   const py::object scratch = allocate(scratch_bytes(kernel, p, backward, threads));
   float* const base = reinterpret_cast<float*>(scratch.attr("data_ptr")().cast<std::uintptr_t>());
-  const py::gil_scoped_release release;
-  run(kernel, p, backward, threads, base);
+  Interrupt interrupt(signal_check());
+  {
+    const py::gil_scoped_release release;
+    run(kernel, p, backward, threads, base, interrupt);
+  }
+  if (PyErr_Occurred()) throw py::error_already_set();
 }
 
 }  // namespace

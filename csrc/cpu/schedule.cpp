@@ -83,7 +83,7 @@ std::vector<Claim> cut_into_claims(const Params& p, const std::vector<Chunk>& ch
 }
 
 Task make_task(const Params& p, const std::vector<Chunk>& chunks, size_t at, int kv_head,
-               std::atomic<int>* progress) {
+               std::atomic<int>* progress, Interrupt& interrupt) {
   const size_t index = at * p.kv_heads + kv_head;
   const Chunk& chunk = chunks[at];
   const bool follows = at > 0 && chunks[at - 1].sequence == chunk.sequence;
@@ -95,7 +95,8 @@ Task make_task(const Params& p, const std::vector<Chunk>& chunks, size_t at, int
           follows ? chunks[at - 1].blocks.begin : chunk.blocks.end,
           leads ? chunks[at + 1].blocks.end : 0,
           follows ? progress + index - p.kv_heads : nullptr,
-          progress + index};
+          progress + index,
+          &interrupt};
 }
 
 int element_bytes(const Params& p) { return p.dtype == Dtype::float32 ? 4 : 2; }
@@ -172,15 +173,31 @@ std::vector<int> pin(const int*& values, int count) {
 
 }  // namespace
 
-void wait_until_past(const std::atomic<int>& progress, int block) {
-  while (progress.load(std::memory_order_acquire) <= block) std::this_thread::yield();
+bool Interrupt::poll() {
+  if (stopped_.load(std::memory_order_relaxed)) return true;
+  if (!wanted_ || std::this_thread::get_id() != caller_ || Clock::now() < next_call_) return false;
+  const bool stop = wanted_();
+  stopped_.store(stop, std::memory_order_relaxed);
+  next_call_ = Clock::now() + kPeriod;
+  return stop;
+}
+
+bool interrupted(const Task& task) { return task.interrupt->poll(); }
+
+bool wait_for_turn(const Task& task, int block) {
+  while (task.progress_before->load(std::memory_order_acquire) <= block) {
+    if (interrupted(task)) return false;
+    std::this_thread::yield();
+  }
+  return true;
 }
 
 Offset scratch_bytes(const Kernel& kernel, const Params& p, bool backward, int threads) {
   return kernel.scratch_floats(p, rows_per_task(p, threads), backward) * threads * sizeof(float);
 }
 
-void run(const Kernel& kernel, const Params& given, bool backward, int threads, float* scratch) {
+void run(const Kernel& kernel, const Params& given, bool backward, int threads, float* scratch,
+         Interrupt& interrupt) {
   Params p = given;
   const std::vector<int> copies[] = {
       pin(p.queries.cu, p.sequences + 1), pin(p.queries.used, p.sequences),
@@ -193,16 +210,20 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
   prepare_results(p, backward);
 
   // Tasks are claimed in order, so the one that a task waits for is already running or done.
-  std::atomic<size_t> next{0};
+  std::atomic<size_t> next{0}, finished{0};
   on_threads(int(std::clamp<size_t>(claims.size(), 1, threads)), [&](int thread) {
     const FlushDenormals flush;
     if (thread == 0) clear_unused(p, backward);
     for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < claims.size();) {
+      if (interrupt.poll()) return;
       for (int head = claims[i].kv_heads.begin; head < claims[i].kv_heads.end; ++head) {
-        const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data());
+        const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data(), interrupt);
         (backward ? kernel.backward : kernel.forward)(p, task, scratch + thread * floats_a_thread);
       }
+      finished.fetch_add(1, std::memory_order_relaxed);
     }
+    // Only the caller's thread can learn of an interrupt, so it stays until the others are done.
+    while (thread == 0 && finished < claims.size() && !interrupt.poll()) std::this_thread::yield();
   });
 }
 

@@ -1,6 +1,7 @@
 // Runs one pass over a whole pack.
 #pragma once
 
+#include "interrupt.h"
 #include "task.h"
 
 namespace varattn {
@@ -10,6 +11,7 @@ Offset scratch_bytes(const Kernel& kernel, const Params& p, bool backward, int t
 
 // Writes every element of the pass's results, which must be contiguous. `scratch` starts on a
 // cache line.
-void run(const Kernel& kernel, const Params& p, bool backward, int threads, float* scratch);
+void run(const Kernel& kernel, const Params& p, bool backward, int threads, float* scratch,
+         Interrupt& interrupt);
 
 }  // namespace varattn

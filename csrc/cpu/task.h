@@ -7,6 +7,8 @@
 
 namespace varattn {
 
+class Interrupt;
+
 constexpr int kPanel = 64;     // rows that go through the micro-kernel together
 constexpr int kKeyBlock = 96;  // keys packed at a time, counted from the sequence's start
 
@@ -22,10 +24,14 @@ struct Task {
   int shared_until;    // the task after this one adds to blocks below this
   const std::atomic<int>* progress_before;  // that earlier task has added every block below this
   std::atomic<int>* progress;
+  Interrupt* interrupt;
 };
 
-// Returns once `progress` is past `block`.
-void wait_until_past(const std::atomic<int>& progress, int block);
+// Whether the caller has stopped the pass.
+bool interrupted(const Task& task);
+
+// Returns true once the task before this one is past `block`, or false if the pass is stopped first.
+bool wait_for_turn(const Task& task, int block);
 
 // The algorithm, built for one instruction set.
 struct Kernel {

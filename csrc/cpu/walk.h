@@ -22,6 +22,7 @@ void walk(const TaskRows& rows, const Pass& pass) {
   };
 
   for (int index = blocks.begin; index < blocks.end; ++index) {
+    if (interrupted(rows.task)) return;
     const Range block = rows.block(index);
     rows.pack(block);
     if (index + 1 < blocks.end) rows.expect_block(rows.block(index + 1));

@@ -1,6 +1,7 @@
 """A plan gives the plain call's bits, works once for many layers, and never goes stale."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -148,9 +149,43 @@ def test_a_resize_takes_effect_or_raises():
         plans[1](q, q, q)
 
 
-def test_an_edit_between_the_passes_raises():
+def under_a_mode(layer, *inputs):
+    with torch.device("cpu"):
+        return layer(*inputs)
+
+
+ROUTES = {
+    "direct": lambda layer, *_: layer,
+    "under a mode": lambda layer, *_: functools.partial(under_a_mode, layer),
+    "compiled": lambda layer, *_: torch.compile(layer, backend="aot_eager", fullgraph=True),
+    "inductor": lambda layer, *_: torch.compile(layer, fullgraph=True),
+    "exported": lambda layer, *inputs: torch.export.export(layer, inputs).module(),
+}
+
+
+@pytest.mark.parametrize("route", [*ROUTES, "vjp"])
+def test_an_edit_between_the_passes_does_not_reach_the_backward(route):
+    class Layer(torch.nn.Module):
+        def forward(self, q, cu, used):
+            return varattn.varlen_attention(q, q * 2, q + 1, cu, seqused_k=used)
+
+    q, cu, used = torch.randn(9, 2, 8, requires_grad=True), boundaries([4, 5]), torch.tensor([4, 4])
+    dout = torch.randn(9, 2, 8)
+    want = torch.autograd.grad(Layer()(q, cu, used), q, dout)
+    if route == "vjp":
+        backward = torch.func.vjp(lambda q: Layer()(q, cu, used), q)[1]
+    else:
+        out = ROUTES[route](Layer(), q, cu, used)(q, cu, used)
+        backward = functools.partial(torch.autograd.grad, out, q)
+    cu.numpy()[1], used.numpy()[0] = 2, 1
+    torch.testing.assert_close(backward(dout), want)
+    assert not torch.allclose(torch.autograd.grad(Layer()(q, cu, used), q, dout)[0], want[0])
+
+
+def test_where_boundaries_are_not_read_an_edit_between_the_passes_raises():
     q, cu = torch.randn(9, 2, 8, requires_grad=True), boundaries([4, 5])
-    out = varattn.Plan(cu)(q, q, q)
+    with as_on_a_gpu("cpu"):
+        out = varattn.Plan(cu)(q, q, q)
     cu[1] = 2
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()

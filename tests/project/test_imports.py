@@ -51,6 +51,53 @@ def test_any_order_and_no_import_at_all(imports, autoload):
     assert out == "True", err
 
 
+def test_a_subclass_of_ones_own_needs_no_other_import():
+    code = """
+from transformers import PreTrainedModel, PreTrainedConfig
+class Mine(PreTrainedModel): pass
+print(Mine(PreTrainedConfig(attn_implementation="varattn")).config._attn_implementation)
+import transformers
+print(type(transformers) is transformers.utils._LazyModule)
+"""
+    assert python(code)[0] == "varattn\nTrue"
+
+
+FINDERS = {
+    "delegates": """
+class Finder:
+    def find_spec(self, *given):
+        others = (x for x in sys.meta_path if x is not self)
+        return next(filter(None, (x.find_spec(*given) for x in others)), None)
+sys.meta_path.insert(1, Finder())
+""",
+    "proxies": """
+class Proxy:
+    def __init__(self, real): self.real = real
+    def __getattr__(self, name): return getattr(self.real, name)
+sys.meta_path[:] = map(Proxy, sys.meta_path)
+""",
+    "comes first": "sys.meta_path.insert(0, importlib.machinery.PathFinder)",
+}
+
+
+@pytest.mark.parametrize("finder", FINDERS)
+def test_beside_another_finder(finder):
+    out, err = python(f"import importlib.machinery, sys, torch\n{FINDERS[finder]}{USE}")
+    assert out == "True", err
+
+
+@pytest.mark.parametrize("first", ["varattn", "torch.utils.flop_counter"])
+def test_flops_are_counted_whichever_is_imported_first(first):
+    code = f"""
+import {first}, torch.utils.flop_counter, varattn
+q = torch.ones(3, 1, 8)
+with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+    varattn.varlen_attention(q, q, q, torch.tensor([0, 3]))
+print(counter.get_total_flops())
+"""
+    assert python(code)[0] == str(4 * 9 * 8)
+
+
 def test_the_switch():
     assert "is not supported" in python(USE, VARATTN_AUTOLOAD="0")[1]
 

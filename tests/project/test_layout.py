@@ -9,7 +9,16 @@ from tests import ROOT
 
 # Each may import those of a lower rank, and itself.
 RANKS = {"internals": 0, "tracing": 1, "backends": 2, "ops": 3, "plan": 4, "api": 5}
-RANKS |= {"reference": 0, "hf": 6, "legacy": 7, "cli": 7, "__init__": 8, "__main__": 8}
+RANKS |= {
+    "reference": 0,
+    "vmap": 0,
+    "flops": 4,
+    "hf": 6,
+    "legacy": 7,
+    "cli": 7,
+    "__init__": 8,
+    "__main__": 8,
+}
 PRIVATE = re.compile(r"\b(torch|Tensor|triton|os\.environ)(\.\w+)*\._(?!_)\w+")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn import ops
+from varattn import ops, tracing
 from varattn.plan import Plan
 from varattn.plan.checks import NO_WINDOW
 
@@ -15,6 +15,13 @@ class VarlenAttention(torch.autograd.Function):
 
     The arguments are those of `varlen_attention`.
     """
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        # torch.func refuses a Function whose forward takes `ctx`.
+        if tracing.under_torch_func() and cls.forward is VarlenAttention.forward:
+            return _without_the_function(*args, **kwargs)
+        return super().apply(*args, **kwargs)
 
     @staticmethod
     def forward(
@@ -33,6 +40,18 @@ class VarlenAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         dq, dk, dv, _ = ops.gradients(ctx, dout, None)
         return dq, dk, dv, None, None, None, None
+
+
+def _without_the_function(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor | None = None,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+) -> Tensor:
+    return Plan(cu_seqlens, max_seqlen, causal=causal)(q, k, v, softmax_scale=softmax_scale)
 
 
 def varlen_attention(

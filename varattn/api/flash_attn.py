@@ -6,6 +6,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,12 +47,12 @@ def flash_attn_varlen_func(
         max_seqlen_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_k=max_seqlen_k,
-        causal=causal,
-        window_size=window_size,
-        softmax_scale=softmax_scale,
-        softcap=softcap,
+        causal=_in_python("causal", causal),
+        window_size=_in_python("window_size", window_size),
+        softmax_scale=_in_python("softmax_scale", softmax_scale),
+        softcap=_in_python("softcap", softcap),
         alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
+        dropout_p=_in_python("dropout_p", dropout_p),
         return_lse=require_flag("return_attn_probs", return_attn_probs),
     )
     return (*result, None) if return_attn_probs else result
@@ -179,6 +180,18 @@ def flash_attn_kvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
+
+
+def _in_python(name: str, value: Any) -> Any:
+    """flash-attn takes a tensor or an array wherever it takes a number or a pair of them."""
+    if type(value) in (tuple, list):
+        return tuple(_in_python(name, x) for x in value)
+    if not isinstance(value, (Tensor, np.ndarray)):
+        return value
+    if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which it would not get; detach it")
+    values = value.reshape(-1).tolist()
+    return values[0] if len(values) == 1 else values
 
 
 def _unstack(name: str, stacked: Tensor, parts: int, dims: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -95,7 +95,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
         )
     if batch < 0 or seqlen < 0:
         raise ValueError(f"batch and seqlen are {batch} and {seqlen}; neither may be negative")
-    readable = indices.is_cpu and tracing.values_are_known()
+    readable = indices.is_cpu and tracing.values_are_known(indices)
     if readable and ((indices < 0) | (indices >= batch * seqlen)).any():
         raise ValueError(
             f"indices run from {int(indices.min())} to {int(indices.max())}; they must lie within "

@@ -68,6 +68,17 @@ class Call(NamedTuple):
         """The dtype of every sum and statistic."""
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
+    def with_indices(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        """The call with `change` applied to its boundaries and `seqused`."""
+        cu_q = change(self.cu_q)
+        cu_k = cu_q if self.cu_k is self.cu_q else change(self.cu_k)
+        used_q, used_k = (None if x is None else change(x) for x in (self.used_q, self.used_k))
+        return self._replace(cu_q=cu_q, cu_k=cu_k, used_q=used_q, used_k=used_k)
+
+    def first_sequences(self, count: int) -> "Call":
+        dropped = len(self.cu_q) - 1 - count
+        return self.with_indices(lambda x: x[: len(x) - dropped])
+
 
 # The tensors come first in both.
 INDEX_FIELDS, TENSOR_FIELDS = Batch._fields.index("longest_q"), Call._fields.index("longest_q")

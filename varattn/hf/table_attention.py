@@ -40,15 +40,7 @@ def attend(
 
 def _resolve(call: Call, extent: Tensor, real_k: Tensor | None) -> tuple[Call, Launch]:
     count, longest_q, longest_k, has_holes = extent.tolist()
-    used_q, used_k = (None if x is None else x[:count] for x in (call.used_q, call.used_k))
-    call = call._replace(
-        cu_q=call.cu_q[: count + 1],
-        cu_k=call.cu_k[: count + 1],
-        used_q=used_q,
-        used_k=used_k,
-        longest_q=longest_q,
-        longest_k=longest_k,
-    )
+    call = call.first_sequences(count)._replace(longest_q=longest_q, longest_k=longest_k)
     if real_k is None or not has_holes:
         return call, launch_for(call)
     if (name := call.backend or backends.default_name()) not in ("", "torch"):

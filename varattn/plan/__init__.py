@@ -118,7 +118,7 @@ class Plan:
             )  # fmt: skip
             if self._has_more_indices or slopes is not None or sinks is not None:
                 for x in (cu_k, used_q, used_k, slopes, sinks):
-                    key += (x,) if x is None else (x.shape, x.dtype, x.device)
+                    key += (x,) if x is None else (x.shape, x.dtype, x.device, x.layout)
             launch = ready.get(key)
         except (RuntimeError, TypeError):
             # A tensor has no address, or a number is a list. The other route copes or says why.
@@ -131,5 +131,5 @@ class Plan:
             seed = draw_seed(q.device) if dropout_p else None
             call = Call(q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *launch.scalars)
         if self._boundaries is not None:
-            self._boundaries.check(call)
+            call = self._boundaries.checked(call)
         return call, launch

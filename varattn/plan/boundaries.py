@@ -1,5 +1,7 @@
 """Keeps a plan's boundaries checked, where they may be read."""
 
+from torch import Tensor
+
 from varattn.backends.boundaries import Sequences
 from varattn.backends.call import Batch, Call
 
@@ -15,11 +17,13 @@ class CheckedBoundaries:
         self._tensors = [x for x in (*tensors, batch.used_q, batch.used_k) if x is not None]
         self._sequences, self._contents = Sequences(batch), self._read()
 
-    def check(self, call: Call) -> None:
+    def checked(self, call: Call) -> Call:
+        """The call with a copy of the boundaries, which no edit before the backward can reach."""
         contents = self._read()
         if contents != self._contents:
             self._sequences, self._contents = Sequences(call), contents
         self._sequences.require_within(call)
+        return call.with_indices(Tensor.clone)
 
     def _read(self) -> list[bytes]:
         return [x.cpu().numpy().tobytes() for x in self._tensors]

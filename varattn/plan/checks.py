@@ -19,9 +19,20 @@ _DIGITS = 15
 
 
 def require_tensor(name: str, value: Any, *dims: str) -> None:
-    """Raise unless `value` is a tensor, with one dimension for each of `dims` if any are named."""
+    """Raise unless it is a dense tensor, with a dimension for each of `dims` if any are named."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+    if value.is_nested or value.layout is not torch.strided:
+        raise TypeError(
+            f"{name} is a nested tensor; pass its values(), with its offsets() as cu_seqlens"
+            if value.is_nested
+            else f"{name} has the layout {value.layout}; it must be dense, so call to_dense()"
+        )
+    if type(value) is not Tensor and hasattr(type(value), "device_mesh"):
+        raise TypeError(
+            f"{name} is a DTensor; it must be a plain tensor. Where the heads are sharded, pass "
+            "each tensor's to_local(), and wrap the output with DTensor.from_local"
+        )
     if dims and value.ndim != len(dims):
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it must be ({', '.join(dims)})")
 
@@ -89,7 +100,12 @@ def require_indices(cu_seqlens: Any, cu_seqlens_k: Any, seqused_q: Any, seqused_
 
 
 def _require_index_vector(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor) or value.ndim != 1:
+    if (
+        type(value) is not Tensor
+        or value.ndim != 1
+        or value.is_nested
+        or value.layout is not torch.strided
+    ):
         require_tensor(name, value, "entries")
     if value.dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} is {value.dtype}; it must be torch.int32 or torch.int64")
@@ -143,7 +159,7 @@ def hint(name: str, value: Any) -> int:
                 f"{name} is a {value.dtype} tensor of shape {tuple(value.shape)}; "
                 "it must hold one integer"
             )
-        if not value.is_cpu or not tracing.values_are_known():
+        if not value.is_cpu or not tracing.values_are_known(value):
             return 0  # reading it would stall the device, or break the graph
         value = int(value)
     return min(require_integer(name, value), UNBOUNDED)

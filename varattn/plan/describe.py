@@ -48,7 +48,8 @@ def describe_call(
 ) -> Call:
     """Check the arguments of one layer, apply autocast and draw the dropout seed."""
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor) or x.ndim != 3:
+        # A quick look first, as a call costs more than most tensors need.
+        if type(x) is not Tensor or x.ndim != 3 or x.is_nested or x.layout is not torch.strided:
             checks.require_tensor(name, x, "tokens", "heads", "head size")
     cu_q, cu_k, used_q, used_k, longest_q, longest_k, left, right, backend = batch
     # The batch's own check may be out of date: a tensor can be resized in place.

@@ -1,4 +1,4 @@
-"""A plan's call under a tracer, a torch mode or a tensor subclass, each of which must see an op."""
+"""A plan's call under a tracer, a transform, a torch mode or a tensor subclass, as an op."""
 
 from typing import Any
 
@@ -43,7 +43,12 @@ def attend(
     batch: Batch, q: Any, k: Any, v: Any, slopes: Any, sinks: Any, numbers: tuple[Any, ...]
 ) -> Any:
     """`numbers` are the scale, the softcap, dropout_p and return_lse."""
+    tracing.refuse_onnx_export()
     slopes = slopes.detach() if isinstance(slopes, Tensor) else slopes
+    if tracing.under_torch_func():
+        call = describe_call(batch, q, k, v, slopes, sinks, *numbers)
+        out, lse, _ = ops.TransformedVarlenAttention.apply(*call)
+        return (out, lse) if numbers[-1] else out
     cu_k = None if batch.cu_k is batch.cu_q else batch.cu_k
     tensors = [q, k, v, sinks, slopes, batch.cu_q, cu_k, batch.used_q, batch.used_k]
     tensors, numbers = tracing.choose(_unchanged, _for_dynamo)(tensors, numbers)
@@ -61,7 +66,7 @@ def _for_dynamo(tensors: list[Any], numbers: tuple[Any, ...]) -> tuple[list[Any]
         if isinstance(x, Tensor):
             # It gives a tangent of zero where an eager Function raises.
             if forward_ad.unpack_dual(x).tangent is not None:
-                raise NotImplementedError("varattn has no forward-mode derivative (jvp)")
+                ops.refuse_forward_mode()
             # It refuses one tensor passed twice.
             x = x.view_as(x) if any(x is earlier for earlier in distinct) else x
         distinct.append(x)

@@ -1,20 +1,23 @@
 """How the C++ kernel lives in a Python process: its threads, the GIL, and memory that runs out."""
 
+import functools
 import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import varattn
 from tests.problem import boundaries
 from varattn import reference
 from varattn.backends import cpu
-from varattn.backends.call import Outputs
+from varattn.backends.call import Gradients, Outputs, Upstream
 from varattn.plan.describe import describe_batch, describe_call
 
 
@@ -88,6 +91,37 @@ def test_boundaries_that_another_thread_changes_touch_nothing_outside(threads):
     answers = [reference.attention(q, q, q, x.cummax(0).values, causal=True)[0] for x in mixes]
     answers.append(reference.attention(q, q, q, torch.tensor([500, 600]), causal=True)[0])
     assert all(any(torch.allclose(x.out, y, atol=1e-5) for y in answers) for x in outs)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_signal_stops_a_pass_part_way(threads, count, backward):
+    """With 2^22 keys, each thread is still inside its first task when the signal comes."""
+    threads(count)
+    q, k = torch.ones(1, 1, 8).expand(4096, 1, 8), torch.ones(1, 1, 8).expand(2**22, 1, 8)
+    batch = describe_batch(boundaries([4096]), cu_seqlens_k=boundaries([2**22]))
+    call = describe_call(batch, q, k, k)
+    outputs, grads = Outputs.empty(call), Gradients.empty(call)
+    for x in (*outputs, grads.dq):
+        x.fill_(7)
+    upstream = Upstream(outputs.out, None, outputs.out, outputs.stats)
+    run = functools.partial(cpu.prepare_forward(call), call, outputs)
+    if backward:
+        run = functools.partial(cpu.prepare_backward(call, upstream), call, upstream, grads)
+
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        with pytest.raises(KeyboardInterrupt):
+            run()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert ((grads.dq if backward else outputs.out) == 7).all()  # no task reached its end
+    small = q[:9]
+    torch.testing.assert_close(
+        varattn.varlen_attention(small, small, small, boundaries([9])), small
+    )
 
 
 OUT_OF_MEMORY = """

@@ -48,7 +48,8 @@ int main() {
     std::vector<Piece> pieces;
     for (auto left = receive<int64_t>(); left; --left) receive_tensor(p, spans, pieces);
     std::vector<char> scratch(scratch_bytes(kernel, p, backward, threads), char(0xFF));
-    run(kernel, p, backward, threads, reinterpret_cast<float*>(scratch.data()));
+    Interrupt never;
+    run(kernel, p, backward, threads, reinterpret_cast<float*>(scratch.data()), never);
     for (const Piece& piece : pieces) std::fwrite(piece.start, piece.bytes, 1, stdout);
     for (void* span : spans) std::free(span);
   }

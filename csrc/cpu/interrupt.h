@@ -1,0 +1,31 @@
+// Lets the caller stop a pass that is under way, as Ctrl-C does.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <thread>
+#include <utility>
+
+namespace varattn {
+
+class Interrupt {
+ public:
+  // `wanted` is called about every 50 ms, and only on the thread that makes this object. It must
+  // not throw. If it is empty, the pass cannot be stopped.
+  explicit Interrupt(std::function<bool()> wanted = {}) : wanted_(std::move(wanted)) {}
+
+  // Whether to stop. Any thread may ask. Once it is true it stays so, and the results mean nothing.
+  bool poll();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPeriod{50};
+
+  const std::function<bool()> wanted_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point next_call_ = Clock::now() + kPeriod;
+  std::atomic<bool> stopped_{false};
+};
+
+}  // namespace varattn
