@@ -63,6 +63,7 @@ def vmap_is_active() -> bool:
     )
 
 
+@constant_when_traced
 def context_parallel_is_active() -> bool:
     """Inside torch's `context_parallel`, which puts its own function in SDPA's place."""
     sdpa = torch.nn.functional.scaled_dot_product_attention

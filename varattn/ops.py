@@ -161,7 +161,8 @@ def _save_from_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
 
 def _safe_from_edits(call: Call) -> Call:
     """NumPy may share a CPU tensor's memory, and autograd does not notice when it writes there."""
-    return call.with_indices(tracing.choose(Tensor.clone, _copy)) if call.cu_q.is_cpu else call
+    copy: Any = tracing.choose(Tensor.clone, _copy)
+    return call.with_indices(copy) if call.cu_q.is_cpu else call
 
 
 @torch.library.custom_op("varattn::copy", mutates_args=())
@@ -189,7 +190,7 @@ class TransformedVarlenAttention(torch.autograd.Function):
 
     generate_vmap_rule = True
     setup_context = staticmethod(_save_from_op)
-    jvp = staticmethod(refuse_forward_mode)
+    jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment]
 
     @staticmethod
     def forward(*fields: Any) -> tuple[Tensor, ...]:

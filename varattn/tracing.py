@@ -66,11 +66,14 @@ def under_torch_func() -> bool:
     return False
 
 
+def is_mapped_over(*tensors: Tensor | None) -> bool:
+    """Whether `torch.vmap` maps over any of these, so that each example has values of its own."""
+    return under_torch_func() and any(x is not None and is_mapped(x) for x in tensors)
+
+
 def values_are_known(*tensors: Tensor | None) -> bool:
     """Whether Python may read values or branch on them: these tensors', if any are given."""
-    if is_compiling():
-        return False
-    return not (functorch_is_active() and any(x is not None and is_mapped(x) for x in tensors))
+    return not is_compiling() and not (functorch_is_active() and is_mapped_over(*tensors))
 
 
 @constant_when_traced  # Dynamo itself takes `is_in_onnx_export()` for false

@@ -41,7 +41,13 @@ LEADING = {
 
 
 def test_the_public_names_and_signatures():
-    assert set(varattn.__all__) == {*SIGNATURES, "varlen_attention", "VarlenAttention", "Plan"}
+    assert set(varattn.__all__) == {
+        *SIGNATURES,
+        "varlen_attention",
+        "VarlenAttention",
+        "Plan",
+        "check_packing",
+    }
     for name, want in SIGNATURES.items():
         parameters = inspect.signature(getattr(varattn, name)).parameters.values()
         assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == want

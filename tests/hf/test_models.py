@@ -10,9 +10,9 @@ import transformers
 
 from tests import models as batches
 from tools.model_matrix import checks, tiny
-from varattn.hf import attention, support
+from varattn.hf import attention, model_table, telling
 from varattn.hf import batches as watching
-from varattn.hf.model_types import PACKING_TYPES
+from varattn.hf.model_table import PACKING_TYPES
 
 NAMED = """llama mistral mixtral granite dbrx falcon gemma gemma2 olmo phi phi3 qwen2 qwen2_moe
     stablelm starcoder2 qwen3 gemma3_text gemma3 gpt_oss deepseek_v3 llama4_text bert modernbert"""
@@ -28,7 +28,7 @@ ROWS = batches.examples([13, 4, 1, 9])
 @pytest.fixture(autouse=True)
 def _on_the_cpu_and_not_yet_warned(monkeypatch):
     monkeypatch.setattr(batches, "DEVICE", "cpu")
-    monkeypatch.setattr(support, "warned", set())
+    monkeypatch.setattr(telling, "warned", set())
 
 
 def pair(kind, **changes):
@@ -238,7 +238,7 @@ def test_a_sample_of_the_support_table(kind):
 
 
 def test_control_the_support_table_finds_silent_errors(monkeypatch):
-    monkeypatch.setattr(support, "PACKING_TYPES", {"roberta", "ctrl"})
+    monkeypatch.setattr(model_table, "PACKING_TYPES", {"roberta", "ctrl"})
     assert checks.check_type("roberta").verdicts["packed"] == checks.WRONG
     monkeypatch.setattr(watching, "current", lambda *_: None)
     assert checks.check_type("ctrl").verdicts["packed"] == checks.WRONG

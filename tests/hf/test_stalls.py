@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ from tools.model_matrix import tiny
 from varattn import Plan, tracing
 from varattn.backends import BACKENDS
 from varattn.backends.launch import Launch
-from varattn.hf import support, traced
+from varattn.hf import model_table, telling, traced
 
 PACKS = [[9, 20], [3, 4, 11], [5, 6, 7, 8, 9], [30, 2, 1, 2], [14, 3, 3], [2] * 11, [8, 25]]
 
@@ -56,9 +57,22 @@ def test_a_batch_with_boundaries_reads_nothing(kind, how):
     assert reads(kind, flattened(examples([9, 20]), return_flash_attn_kwargs=True), **how) == 0
 
 
-def test_nor_does_one_with_padding_too():
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "roberta"])
+def test_nor_does_one_with_padding_too(kind):
     batch = {**padded(examples([9, 20])), "cu_seq_lens_q": torch.tensor([0, 4, 20, 40])}
+    assert reads(kind, batch) == 0
+
+
+def test_nor_does_comparing_every_form():
+    batch = flattened(examples([9, 20]), return_flash_attn_kwargs=True, return_seq_idx=True)
     assert reads("llama", batch) == 0
+    for kind in ("llama", "roberta"):  # the second would warn
+        assert reads(kind, {**batch, "attention_mask": batch["seq_idx"] + 1}) == 0
+
+
+def test_a_padded_batch_is_read_once_more_where_positions_may_be_needed():
+    rows = examples([9, 20])
+    assert [reads(kind, padded(rows)) for kind in ("gpt2", "roberta")] == [2, 1]
 
 
 @pytest.mark.parametrize(("kind", "masks"), [("llama", 1), ("gemma2", 2)])
@@ -193,13 +207,25 @@ def test_a_model_with_chunks_that_drops_position_ids(boundaries):
 
 def test_bad_boundaries_and_doubtful_models_are_told_under_compile(monkeypatch):
     model = compile_whole(pair("llama", num_hidden_layers=1)[1], "eager")
-    monkeypatch.setattr(support, "PACKING_TYPES", frozenset())
-    monkeypatch.setattr(support, "warned", set())
-    with (
-        pytest.warns(RuntimeWarning, match="Pad instead"),
-        pytest.raises(ValueError, match="falls"),
-    ):
-        model(torch.tensor(examples([5])), cu_seq_lens_q=torch.tensor([0, 4, 2]))
+    monkeypatch.setattr(model_table, "PACKING_TYPES", frozenset())
+    monkeypatch.setattr(telling, "warned", set())
+    ids = torch.tensor(examples([5]))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "varattn")
+        model(ids, cu_seq_lens_q=torch.tensor([0, 5, 5]))
+    with pytest.warns(RuntimeWarning, match="Pad instead"):
+        model(ids, cu_seq_lens_q=torch.tensor([0, 2, 5]))
+    with pytest.raises(ValueError, match="falls"):
+        model(ids, cu_seq_lens_q=torch.tensor([0, 4, 2]))
+
+
+def test_a_compiled_backbone_that_drops_position_ids():
+    """Its hooks are compiled apart from its forward, so what they note must outlive a graph."""
+    eager, ours = (model.base_model for model in pair("gpt_bigcode", n_layer=1))
+    rows = examples([9, 20])
+    batch = {name: x for name, x in flattened(rows).items() if name != "labels"}
+    want = torch.cat([eager(torch.tensor([row])).last_hidden_state for row in rows], 1)
+    assert_close(compile_whole(ours, "eager")(**batch).last_hidden_state, want)
 
 
 def test_inductor():

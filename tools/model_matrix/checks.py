@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tools.model_matrix.tiny import CAUSAL, MASKED, tiny_config, tiny_model
 from varattn import ops
 from varattn.cli.console import first_line
-from varattn.hf import attention, support
+from varattn.hf import attention, model_table, telling
 
 OK, DENSE, WARNS, REFUSED = "ok", "dense", "warns", "refused"
 UNUSED, AS_SDPA = "unused", "as sdpa"
@@ -38,7 +38,7 @@ class Result(NamedTuple):
 def check_quietly(job: tuple[str, str], trusted: frozenset[str]) -> Result:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    with warnings.catch_warnings(), mock.patch.object(support, "PACKING_TYPES", trusted):
+    with warnings.catch_warnings(), mock.patch.object(model_table, "PACKING_TYPES", trusted):
         warnings.simplefilter("ignore")
         return check_type(*job)
 
@@ -109,7 +109,7 @@ def _agree(got: Any, want: Tensor) -> bool:
 def _watched() -> Iterator[tuple[list[Any], Any, Any]]:
     with (
         warnings.catch_warnings(record=True) as caught,
-        mock.patch.object(support, "warned", set()),
+        mock.patch.object(telling, "warned", set()),
         mock.patch.object(ops, "attend", wraps=ops.attend) as kernel,
         mock.patch.object(attention, "dense_attention", wraps=attention.dense_attention) as dense,
     ):
@@ -144,19 +144,31 @@ def _padded(model: Any, ours: bool) -> Tensor:
 
 @torch.no_grad()
 def _packed(model: Any, ours: bool) -> Tensor:
-    """With position ids alone and with boundaries too, with a cache and without."""
+    """With a cache and without: with position ids, with boundaries too, and with other forms."""
     if not ours:
         alone = torch.cat([model(input_ids=x[None]).logits[0] for x in _examples()])
         if _agree(model(input_ids=torch.cat(_examples())[None]).logits[0], alone):
             raise ValueError("a leak would not show")
-        return alone.repeat(4, 1)
-    logits = []
-    for boundaries in (False, True):
-        collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=boundaries)
-        batch = collate([{"input_ids": x.tolist()} for x in _examples()])
-        del batch["labels"]
-        logits += [model(**batch, use_cache=x).logits[0] for x in (False, True)]
-    return torch.cat(logits)
+        return alone.repeat(8, 1)
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    whole = collate([{"input_ids": x.tolist()} for x in _examples()])
+    del whole["labels"]
+    ids, numbers = whole.pop("input_ids"), whole.pop("seq_idx")
+    forms = [
+        {"position_ids": whole["position_ids"]},
+        whole,
+        {"seq_idx": numbers},
+        {"attention_mask": numbers + 1},
+    ]
+    return torch.cat(
+        [
+            model(input_ids=ids, **x, use_cache=cache).logits[0]
+            for x in forms
+            for cache in (False, True)
+        ]
+    )
 
 
 def _generating(model: Any, ours: bool) -> Tensor:

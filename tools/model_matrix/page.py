@@ -11,9 +11,10 @@ from varattn.cli.console import markdown_table
 _METHOD = """\
 `python -m tools.model_matrix` writes this page. It builds a tiny random model of each type, in
 float32 on a CPU, and gives it text. The logits must match eager attention's to 2e-4 of the largest:
-on a plain batch, padded on each side, packed (against each example alone), and at each step of
-generating from left-padded prompts. A packed batch gets a warning on remote code, and wherever
-the text model's type has not passed."""
+on a plain batch, padded on each side, packed in each form (against each example alone), and at each
+step of generating from left-padded prompts. A packed batch gets a warning on remote code, and
+wherever the text model's type has not passed.
+[`check_packing`](api.md#check_packing) tests your own."""
 _MEANINGS = {
     checks.OK: "Matches eager, on varattn's kernels.",
     checks.DENSE: "Matches eager, on the slower dense path: the model brings its own mask or bias.",

@@ -22,15 +22,10 @@ def cu_seqlens_from_position_ids(position_ids: Tensor) -> tuple[Tensor, int]:
         )
     if position_ids.is_floating_point() or position_ids.dtype == torch.bool:
         raise TypeError(f"position_ids is {position_ids.dtype}; it must have an integer dtype")
-    cu_seqlens = boundaries_at(document_starts(position_ids))
-    return cu_seqlens, longest(cu_seqlens.diff())
-
-
-def document_starts(position_ids: Tensor) -> Tensor:
-    """True at each row's first token, and wherever the ids start again."""
     starts = torch.ones_like(position_ids, dtype=torch.bool)
     starts[..., 1:] = position_ids[..., 1:] <= position_ids[..., :-1]
-    return starts
+    cu_seqlens = boundaries_at(starts)
+    return cu_seqlens, longest(cu_seqlens.diff())
 
 
 def boundaries_at(starts: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn import tracing
+from varattn import internals, tracing
 from varattn.api.packing import pad_input
-from varattn.hf import batches, support
+from varattn.hf import batches, model_table, screening
 from varattn.hf.closures import mask_function_of
 from varattn.hf.dense import Scores, dense_attention
 from varattn.hf.describe import described
@@ -43,24 +43,24 @@ def attention(
     _refuse_unhandled(config, kwargs)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # after a float32 norm or rotation
         query, key = query.to(value.dtype), key.to(value.dtype)
+    query, key, value = _broadcast(query, key, value)
     scores = Scores(scaling, dropout, softcap or 0.0, s_aux, position_bias)
     (batch, _, queries, _), keys = query.shape, key.shape[2]
 
     way = mode()
     mask = way.mask_in(attention_mask)
     if attention_mask is None:
-        causal = _is_causal(module) if is_causal is None else is_causal
+        causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
         window = kwargs.get("sliding_window")
         mask = _implied_mask(config, batch, queries, keys, query.device, causal, window)
     elif mask is None:
         packable = queries > 1 and (
-            support.may_be_packed(config) or (_is_causal(module) and support.is_text(config))
+            model_table.may_be_packed(config)
+            or (_is_causal(module, queries, keys, kwargs) and model_table.is_text(config))
         )
-        seen = _own_mask(
-            attention_mask, query, documents_in(kwargs).cu_seq_lens if packable else None
-        )
+        seen = _own_mask(attention_mask, query, documents_in(kwargs) if packable else Documents())
         return dense_attention(query, key, value, seen, scores), None
-    if mask.batch != batch or mask.queries != queries or mask.keys != keys:
+    if (mask.batch != batch and mask.batch != 1) or mask.queries != queries or mask.keys != keys:
         raise ValueError(
             f"the attention mask is for {mask.batch} rows of {mask.queries} queries and "
             f"{mask.keys} keys; this layer has {batch} of {queries} and {keys}"
@@ -68,7 +68,8 @@ def attention(
     if mask.build is None:
         return dense_attention(query, key, value, None, scores), None
 
-    how = way.plan(mask, kwargs, query.device, dense=position_bias is not None or queries == 1)
+    dense = position_bias is not None or queries == 1 or mask.batch != batch
+    how = way.plan(mask, kwargs, query.device, dense)
     if isinstance(how, Dense):
         return dense_attention(query, key, value, how.seen, scores), None
     return _packed(query, key, value, mask, how, scores), None
@@ -95,12 +96,45 @@ def _implied_mask(
     return masks[key]
 
 
-def _is_causal(module: Any) -> bool:
-    return getattr(module, "is_causal", "Cross" not in type(module).__name__)
+def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As SDPA does, let one row stand for every row, and one query head for every key head."""
+    if query.ndim != 4 or key.ndim != 4 or value.ndim != 4:
+        raise NotImplementedError(
+            f"this model hands attention queries of shape {tuple(query.shape)} and keys of shape "
+            f"{tuple(key.shape)}, where varattn takes four dimensions; "
+            'use attn_implementation="sdpa"'
+        )
+    (rows, heads, _, _), (key_rows, kv_heads, _, _) = query.shape, key.shape
+    if rows == key_rows == value.shape[0] and heads >= kv_heads:
+        return query, key, value
+    most = max(rows, key_rows, value.shape[0])
+    if any(len(x) != 1 and len(x) != most for x in (query, key, value)):
+        raise ValueError(
+            f"the queries, keys and values have {rows}, {key_rows} and {len(value)} rows; each "
+            "must have 1, or as many as the others"
+        )
+    query = query.expand(most, kv_heads if heads == 1 else heads, -1, -1)
+    return query, key.expand(most, -1, -1, -1), value.expand(most, -1, -1, -1)
+
+
+def _is_causal(module: Any, queries: int, keys: int, kwargs: dict[str, Any]) -> bool:
+    """For a layer that was given no mask of ours."""
+    if hasattr(module, "is_causal"):
+        return module.is_causal
+    if model_table.has_upstream_code(type(module)):  # its causal layers always bring a mask
+        return False
+    # SDPA's default is causal, which fits only if the keys are the queries' tokens and a cache.
+    placed = kwargs.get("position_ids") is not None or kwargs.get("cache_position") is not None
+    return queries == keys or (queries < keys and (placed or batches.has_a_cache()))
 
 
 def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
-    support.refuse_attention_weights(config, kwargs.get("output_attentions"))
+    screening.refuse_attention_weights(config, kwargs.get("output_attentions"))
+    if internals.context_parallel_is_active():
+        raise NotImplementedError(
+            "torch's context_parallel exchanges keys only for SDPA, so varattn would attend within "
+            'each shard alone; use attn_implementation="sdpa" there'
+        )
     for name, value in kwargs.items():
         if name not in _KNOWN_TENSORS and isinstance(value, Tensor):
             raise NotImplementedError(
@@ -109,7 +143,7 @@ def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
             )
 
 
-def _own_mask(seen: Any, query: Tensor, cu_seq_lens: Tensor | None) -> Tensor:
+def _own_mask(seen: Any, query: Tensor, documents: Documents) -> Tensor:
     """A 4-D mask that came ready. Its position ids may restart on purpose, as in a tree."""
     if not isinstance(seen, Tensor) or seen.ndim != 4:
         raise NotImplementedError(
@@ -119,12 +153,15 @@ def _own_mask(seen: Any, query: Tensor, cu_seq_lens: Tensor | None) -> Tensor:
     if seen.dtype != torch.bool and not seen.is_floating_point():
         raise TypeError(f"the 4-D attention_mask is {seen.dtype}; it must be bool or additive")
     batch, _, queries, _ = query.shape
-    if cu_seq_lens is None:
+    documents = documents._replace(position_ids=None)
+    if not documents.has_a_form:
         return seen
     if seen.shape[3] != queries:
-        raise NotImplementedError("varattn does not combine cu_seq_lens_q, a 4-D mask and a cache")
+        raise NotImplementedError(
+            "varattn does not combine packed documents, a 4-D mask and a cache"
+        )
     real = query.new_ones(batch, queries, dtype=torch.bool)
-    return within_documents(seen, starts_of(Documents(cu_seq_lens), real))
+    return within_documents(seen, starts_of(documents, real))
 
 
 def _packed(

@@ -6,125 +6,211 @@ import inspect
 import threading
 from typing import Any
 
-import torch
+import transformers
 from torch import Tensor
 
-from varattn import tracing
-from varattn.hf import support
-from varattn.hf.documents import Documents, documents_in, starts_of
+from varattn.hf import NAME, adapters, completing, model_table, screening, telling
+from varattn.hf.documents import Documents, documents_in
+from varattn.hf.inputs import Inputs, cache_in, tokens_in
 from varattn.hf.mask import Mask
 from varattn.hf.mode import mode
-from varattn.hf.screening import screen
+from varattn.hf.model_table import Head
 
 
 @dataclasses.dataclass
 class Batch:
-    model: Any
+    module: Any  # a model, or PEFT's wrapper around one
     outer: "Batch | None"  # the batch of the model that called this one
-    tokens: Tensor | None = None  # ids or embeddings
-    documents: Documents = dataclasses.field(default_factory=Documents)
+    has_a_cache: bool
+    inputs: Inputs | None = None  # None unless it is text
     filler: Tensor | None = None  # an all-ones attention_mask that we added
     pooled: int | None = None  # a slot that a head may read even if it is a pad
+    refusal: str | None = None  # why it cannot be packed
     implied_masks: dict[Any, Mask] = dataclasses.field(default_factory=dict)
+
+    @property
+    def saw_documents(self) -> bool:
+        return self.inputs is not None and self.inputs.packed is not None
+
+    def for_attention(self) -> Documents:
+        """The documents. Where `cu_seq_lens` is among the forms, the others agree with it."""
+        documents = Documents() if self.inputs is None else self.inputs.documents
+        if documents.cu_seq_lens is None:
+            return documents
+        return Documents(documents.cu_seq_lens, longest=documents.longest)
+
+
+@dataclasses.dataclass
+class _Innermost:
+    batch: Batch | None = None
 
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.batch: Batch | None = None
+        # An object of its own, as Dynamo (torch 2.14) loses what a graph writes to a thread-local.
+        self.innermost = _Innermost()
 
 
 _running = _Running()
 
 
+def _innermost() -> Batch | None:
+    return _running.innermost.batch
+
+
 def current(batch: int, queries: int) -> Batch | None:
     """The innermost running model's batch, if it has this shape."""
-    noted = _running.batch
-    if noted is None or noted.tokens is None:
-        return None
-    return noted if noted.tokens.shape[0] == batch and noted.tokens.shape[1] == queries else None
+    noted = _innermost()
+    return noted if _has_shape(noted, batch, queries) else None
+
+
+def has_a_cache() -> bool:
+    """Whether the innermost running model was given one."""
+    noted = _innermost()
+    return noted is not None and noted.has_a_cache
 
 
 def implied_masks() -> dict[Any, Mask]:
     """Where this forward pass keeps the masks of layers that are given none."""
-    return {} if _running.batch is None else _running.batch.implied_masks
+    noted = _innermost()
+    return {} if noted is None else noted.implied_masks
 
 
-def watch(model: Any) -> None:
-    """Pickled models hold these hooks, so `_enter` and `_leave` keep their names and arguments."""
-    if _leave not in model._forward_hooks.values():
-        names = tuple(inspect.signature(model.forward).parameters)
-        enter = functools.partial(_enter, names, support.has_upstream_code(model))
-        model.register_forward_pre_hook(enter, with_kwargs=True)
-        model.register_forward_hook(_leave, always_call=True)
+def is_watched(module: Any) -> bool:
+    return _leave in module._forward_hooks.values()
+
+
+def watch(module: Any, model: Any) -> None:
+    """Note the batches of `module`, which is `model` or PEFT's wrapper around it.
+
+    Pickled models hold these hooks, so `_enter` and `_leave` keep their names and arguments.
+    """
+    if not is_watched(module):
+        names = tuple(inspect.signature(module.forward).parameters)
+        enter = functools.partial(_enter, names, model_table.has_upstream_code(type(model)))
+        module.register_forward_pre_hook(enter, with_kwargs=True)
+        module.register_forward_hook(_leave, always_call=True)
 
 
 def _enter(
     names: tuple[str, ...],
     upstream: bool,
-    model: Any,
+    module: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if model.config._attn_implementation != support.NAME:
+    model = (
+        module
+        if isinstance(module, transformers.PreTrainedModel)
+        else adapters.model_in(module.base_model)
+    )
+    if model.config._attn_implementation != NAME:
         return args, kwargs
-    outer = _running.batch
-    while outer is not None and _holds(outer, model):  # an interrupt skipped its `_leave`
+    outer = _innermost()
+    while outer is not None and _holds(outer, module):  # an interrupt skipped its `_leave`
         outer = outer.outer
-    noted = _running.batch = Batch(model, outer, pooled=None if outer is None else outer.pooled)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
-    support.refuse_attention_weights(model.config, given.get("output_attentions"))
-    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    config = model.config.get_text_config()
-    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not support.is_text(config):
+    noted = _running.innermost.batch = Batch(module, outer, cache_in(given) is not None)
+    if outer is not None:
+        noted.pooled = outer.pooled
+        noted.refusal = None if outer.saw_documents else outer.refusal  # as in multiple choice
+    screening.refuse_attention_weights(model.config, given.get("output_attentions"))
+    screening.warn_of_a_packed_cache(cache_in(given))
+    tokens = tokens_in(given)
+    if tokens is None or not model_table.is_text(model.config.get_text_config()):
         return args, kwargs
-
-    noted.tokens, noted.documents = tokens, documents_in(given)
-    mask = given.get("attention_mask")
-    if outer is not None and outer.tokens is tokens:
-        noted.documents = noted.documents.completed_by(outer.documents)
-        noted.filler = outer.filler if mask is outer.filler else None
     if tokens.shape[1] == 1:
+        noted.inputs = Inputs(given, tokens, Documents())
         return args, kwargs
-    if "attention_mask" in kwargs:
-        kwargs = {**kwargs, "attention_mask": mode().adopt(mask, noted.documents)}
-    # An encoder's classifier reads the first slot, and a decoder's the last if it gets no ids.
-    if support.pools_rows(model):
-        noted.pooled = -1 if tokens.ndim == 3 else 0
-    if screen(model, upstream, given, noted.documents, tokens):
-        kwargs = {**kwargs, **_lacking(noted, tokens, given, names[len(args) :])}
-    return args, kwargs
+
+    noted.inputs = inputs = _read(noted, given, tokens)
+    noted.pooled = _pooled(model, noted, tokens)
+    changes = _screen_and_complete(model, upstream, noted, inputs, names)
+    if "attention_mask" in kwargs and "attention_mask" not in changes:
+        changes["attention_mask"] = mode().adopt(kwargs["attention_mask"], noted.for_attention())
+    args = tuple(changes.pop(names[i], x) if i < len(names) else x for i, x in enumerate(args))
+    return args, {**kwargs, **changes}
 
 
-def _lacking(
-    noted: Batch, tokens: Tensor, given: dict[str, Any], names: tuple[str, ...]
-) -> dict[str, Tensor]:
-    """Arguments that a packed batch is better with. `names` are those that may still be given."""
-    if any(given.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
+def _read(noted: Batch, given: dict[str, Any], tokens: Tensor) -> Inputs:
+    """The inputs, with what the calling model knew of the same slots."""
+    inputs, outer = Inputs(given, tokens, documents_in(given)), noted.outer
+    if outer is not None and outer.inputs is not None and _has_shape(outer, *tokens.shape[:2]):
+        known, mask = outer.inputs, given.get("attention_mask")
+        passed_on = mask is known.given.get("attention_mask")
+        if known.tokens is tokens or (passed_on and mask is not None):
+            if passed_on:  # it may have lost its numbers on the way
+                inputs.documents = inputs.documents._replace(mask_numbers=None)
+            inputs.documents = inputs.documents.completed_by(known.documents)
+            noted.filler = outer.filler if passed_on else None
+            pairs = zip(inputs.documents.forms, known.documents.forms, strict=True)
+            if passed_on and all(ours is theirs for ours, theirs in pairs):
+                inputs.starts, inputs.packed = known.starts, known.packed
+                return inputs
+    screening.require_boundaries_over_the_slots(inputs)
+    inputs.read()
+    return inputs
+
+
+def _screen_and_complete(
+    model: Any, upstream: bool, noted: Batch, inputs: Inputs, names: tuple[str, ...]
+) -> dict[str, Any]:
+    """Raise or warn where packing would go wrong, and give the arguments that are to change."""
+    active = [] if noted.module is model else adapters.active_settings(noted.module)
+    noted.refusal = noted.refusal or screening.refusal(model, active)
+    if noted.refusal is not None:
+        screening.refuse_if_packed(inputs, noted.refusal)
         return {}
-    cu, ids, _ = noted.documents
-    added: dict[str, Tensor] = {}
-    images = given.get("pixel_values") is not None
-    if cu is None and (ids is None or not images):
-        return added
-    ones = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-    # With no mask, transformers looks for documents itself. That lets later documents see the first
-    # one's images, and in eager code waits for the device. An all-ones mask turns it off.
-    harmless = not tracing.values_are_known() and tracing.closures_are_readable() and not images
-    if "attention_mask" in names and not harmless:
-        noted.filler = added["attention_mask"] = ones
-    if "position_ids" in names and given.get("position_ids") is None and not images:
-        slot = torch.arange(tokens.shape[1], device=tokens.device)
-        added["position_ids"] = slot - (slot * starts_of(noted.documents, ones)).cummax(1).values
-    return added
+    vouched = screening.vouches_for(model, upstream, inputs)
+    screening.warn_of_what_acts_by_row(model, active, inputs)
+    changes = completing.labels(model, inputs, vouched)
+    if vouched:
+        changes |= completing.attention_mask(model, inputs, names)
+        changes |= completing.position_ids(model, inputs, names)
+    if inputs.given.get("attention_mask") is None:
+        noted.filler = changes.get("attention_mask")
+    inputs.given = {**inputs.given, **changes}
+    if "position_ids" in changes:
+        inputs.documents = inputs.documents._replace(position_ids=changes["position_ids"])
+    return changes
 
 
-def _leave(model: Any, args: Any, output: Any) -> None:
-    noted = _running.batch
-    while noted is not None and noted.model is not model:
+def _pooled(model: Any, noted: Batch, tokens: Tensor) -> int | None:
+    """An encoder's head reads the first slot, and a decoder's the last if it gets no ids."""
+    if model_table.quirks(model.config).read_at_pads:
+        return -1
+    if noted.pooled is not None:
+        return noted.pooled
+    head = screening.head_of(model)
+    if head is Head.PER_ROW or (
+        head is Head.UNKNOWN and noted.outer is None and _has_a_head(model)
+    ):
+        return -1 if tokens.is_floating_point() else 0
+    return None if getattr(model, "pooler", None) is None else 0
+
+
+def _has_a_head(model: Any) -> bool:
+    return any(isinstance(child, transformers.PreTrainedModel) for child in model.children())
+
+
+def _leave(module: Any, args: Any, output: Any) -> None:
+    noted = _innermost()
+    while noted is not None and noted.module is not module:
         noted = noted.outer
-    if noted is not None:
-        _running.batch = noted.outer
+    if noted is None:
+        return
+    _running.innermost.batch = outer = noted.outer
+    # What an inner model returns may never be used, as a pooler's output often is not.
+    if noted.inputs is not None and (outer is None or not outer.saw_documents):
+        screening.look_at_outputs(noted.inputs, output)
+        telling.catch_up()
 
 
-def _holds(noted: Batch | None, model: Any) -> bool:
-    return noted is not None and (noted.model is model or _holds(noted.outer, model))
+def _has_shape(noted: Batch | None, batch: int, width: int) -> bool:
+    if noted is None or noted.inputs is None:
+        return False
+    return noted.inputs.tokens.shape[0] == batch and noted.inputs.tokens.shape[1] == width
+
+
+def _holds(noted: Batch | None, module: Any) -> bool:
+    return noted is not None and (noted.module is module or _holds(noted.outer, module))

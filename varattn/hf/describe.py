@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from varattn.hf import batches, support
+from varattn.hf import batches, model_table
 from varattn.hf.closures import Pattern, recognise
 from varattn.hf.mask import Mask
 from varattn.hf.mode import mode
@@ -83,9 +83,9 @@ def described(
         pattern.chunk_origin = pattern.chunk_origin - kv_offset
     if pattern.right != 0 and not pattern.counts_slots and not pattern.chunk:
         mask.packable = pattern.groups is not None or (
-            queries == keys and support.may_be_packed(config)
+            queries == keys and model_table.may_be_packed(config)
         )
-        mask.own_keys = mask.packable and support.is_checked(config)
+        mask.own_keys = mask.packable and model_table.is_checked(config)
         mask.first_query = 0  # every query sees every key, so its offset does not matter
     return mask
 
@@ -94,18 +94,17 @@ def _add_the_batch(mask: Mask) -> None:
     noted = batches.current(mask.batch, mask.queries)
     if noted is None:
         return
-    mask.pooled = -1 if support.needs_outputs_at_pads(noted.model.config) else noted.pooled
+    mask.pooled = noted.pooled
     if mask.packable:
-        mask.documents = noted.documents
+        mask.documents = noted.for_attention()
         mask.real = mask.real if noted.filler is None else None
     mode().plan_ahead(mask)
 
 
 def _refuse_unknown_chunks(mask: Mask, config: Any, local_size: int | None) -> None:
     """The dense mask would count chunks from the row's start, not from each document's."""
-    cu_seq_lens, position_ids, _ = mask.documents
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
-    if chunked and mask.pattern is None and (cu_seq_lens is not None or position_ids is not None):
+    if chunked and mask.pattern is None and mask.documents.has_a_form:
         raise NotImplementedError(
             "varattn cannot read this chunked mask, so it cannot start each document's chunks "
             "afresh; pad instead of packing, or under torch.compile use torch 2.14 or newer"

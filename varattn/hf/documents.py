@@ -1,5 +1,6 @@
 """Where a batch's documents start. All of it runs on any device and reads nothing back."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -7,28 +8,39 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from varattn import tracing
-from varattn.api.packing import document_starts
-from varattn.backends.boundaries import may_read, read_boundaries, require_within
+from varattn.backends.boundaries import may_read
+from varattn.hf import telling
+from varattn.hf.boundaries import with_row_starts
 
 
 class Documents(NamedTuple):
-    """What a batch says of its documents. `cu_seq_lens`, over its flattened tokens, comes first."""
+    """The forms in which a batch says where its documents are."""
 
-    cu_seq_lens: Tensor | None = None
+    cu_seq_lens: Tensor | None = None  # over the flattened tokens
     position_ids: Tensor | None = None
-    longest: int | Tensor | None = None
+    seq_idx: Tensor | None = None  # each token's document
+    mask_numbers: Tensor | None = None  # an attention_mask that may be 1, 1, 2, 2, 2, 0
+    longest: int | Tensor | None = None  # the hint that goes with `cu_seq_lens`
+
+    @property
+    def forms(self) -> tuple[Tensor | None, ...]:
+        return self.cu_seq_lens, self.position_ids, self.seq_idx, self.mask_numbers
+
+    @property
+    def has_a_form(self) -> bool:
+        return any(x is not None for x in self.forms)
 
     def completed_by(self, other: "Documents") -> "Documents":
-        ours = self if self.cu_seq_lens is not None else other
-        ids = other.position_ids if self.position_ids is None else self.position_ids
-        return Documents(ours.cu_seq_lens, ids, ours.longest)
+        return self._make(b if a is None else a for a, b in zip(self, other, strict=True))
 
 
 def documents_in(arguments: dict[str, Any]) -> Documents:
-    cu_q, cu_k = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
-    for name, value in (("cu_seq_lens_q", cu_q), ("cu_seq_lens_k", cu_k)):
+    """From the keywords of a model or a layer. Only a model gets the mask with its numbers."""
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"):
+        value = arguments.get(name)
         if value is not None and not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+    cu_q, cu_k = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
     if cu_k is not None and cu_k is not cu_q and not _seem_equal(cu_q, cu_k):
         raise NotImplementedError(
             "cu_seq_lens_k differs from cu_seq_lens_q; through transformers varattn handles only "
@@ -38,68 +50,114 @@ def documents_in(arguments: dict[str, Any]) -> Documents:
     if not isinstance(ids, Tensor) or ids.ndim != 2:
         # Three axes place an image's patches. Where there are four, the first is the text's.
         ids = ids[0] if isinstance(ids, Tensor) and ids.ndim == 3 and len(ids) == 4 else None
-    return Documents(cu_q, ids, arguments.get("max_length_q"))
+    mask, numbers = arguments.get("attention_mask"), None
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool:
+        numbers = None if telling.peek((mask > 1).any()) is False else mask
+    longest = None if cu_q is None else arguments.get("max_length_q")
+    return Documents(cu_q, ids, arguments.get("seq_idx"), numbers, longest)
 
 
 def _seem_equal(cu_q: Tensor | None, cu_k: Tensor) -> bool:
     if cu_q is None or cu_k.shape != cu_q.shape:
         return False
-    return not (tracing.values_are_known() and may_read(cu_k)) or cu_k.equal(cu_q.to(cu_k))
+    return not (tracing.values_are_known(cu_q, cu_k) and may_read(cu_k)) or cu_k.equal(
+        cu_q.to(cu_k)
+    )
 
 
-def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.device) -> Tensor:
-    """The boundaries, and one more at each end of each row. A repeat is an empty sequence."""
-    if cu_seq_lens.ndim != 1 or cu_seq_lens.is_floating_point() or not len(cu_seq_lens):
-        raise ValueError(
-            f"cu_seq_lens_q is {cu_seq_lens.dtype} of shape {tuple(cu_seq_lens.shape)}; it must be "
-            "one row of integers, over the flattened batch"
+def starts_of(
+    documents: Documents, real: Tensor, groups: Tensor | None = None, prefix: int | Tensor = 0
+) -> Tensor:
+    """True at each row's first slot, and at each real token that starts a later document.
+
+    Every form is read here, and two that disagree raise. `real` (B, T) is false at pads. `groups`
+    is transformers' own numbering of the documents, and `prefix` counts the tokens in a cache.
+    """
+    steps = _Steps(real)
+    cu, ids, seq_idx, numbers = documents.forms
+    # Each form marks the tokens that it says start a document, and those that it says do not.
+    claims: dict[str, tuple[Tensor, Tensor]] = {}
+    if cu is not None:
+        cu = with_row_starts(cu, len(real), real.shape[1], real.device)
+        slots = torch.arange(real.numel(), dtype=cu.dtype, device=real.device).view_as(real)
+        claims["cu_seq_lens_q"] = steps.changes(
+            "cu_seq_lens_q", torch.searchsorted(cu, slots, right=True)
         )
-    cu_seq_lens = _checked(cu_seq_lens, batch * width)
-    rows = torch.arange(batch + 1, dtype=torch.int32, device=device) * width
-    given = cu_seq_lens.clamp(0, batch * width).to(rows, non_blocking=not rows.is_cpu)
-    return torch.cat([given, rows]).sort().values
+    if seq_idx is not None:
+        claims["seq_idx"] = steps.changes("seq_idx", seq_idx)
+    if numbers is not None:
+        new, same = steps.changes("attention_mask", numbers.clamp(min=1))
+        claims["attention_mask"] = (
+            new,
+            same & (numbers > 1).any().to(real.device),
+        )  # all ones say nothing
 
-
-@torch.library.custom_op("varattn::checked_boundaries", mutates_args=())
-def _checked(cu_seq_lens: Tensor, tokens: int) -> Tensor:
-    """It is an op so that a compiled graph checks too, when it runs."""
-    if may_read(cu_seq_lens):
-        require_within("cu_seq_lens_q", read_boundaries("cu_seq_lens_q", cu_seq_lens), tokens)
-    return cu_seq_lens.clone()
-
-
-_checked.register_fake(lambda cu_seq_lens, tokens: cu_seq_lens.clone())
-
-
-def with_chunks(cu: Tensor, chunk: int, tokens: int) -> Tensor:
-    """The boundaries, and one more every `chunk` tokens into each sequence."""
-    # Every such cut is the first one at or after some multiple of `chunk`, so probing at those
-    # multiples finds them all, in a tensor whose size does not depend on the boundaries.
-    probes = torch.arange(0, tokens, chunk, dtype=cu.dtype, device=cu.device)
-    after = torch.searchsorted(cu, probes, right=True)
-    cuts = torch.minimum(probes + (cu[after - 1] - probes) % chunk, cu[after])
-    return torch.cat([cu, cuts]).sort().values
-
-
-def starts_of(documents: Documents, real: Tensor, groups: Tensor | None = None) -> Tensor:
-    """True at each row's start and each document's. `groups` changes where a document starts."""
-    (batch, width), ids = real.shape, documents.position_ids
-    if documents.cu_seq_lens is not None:
-        cu = with_row_starts(documents.cu_seq_lens, batch, width, real.device)
-        return real.new_zeros(batch * width + 1).index_fill(0, cu.long(), True)[:-1].view_as(real)
-
-    slot = torch.arange(1, width + 1, device=real.device)
-    starts = (slot == 1).expand_as(real)
+    restarts = None
     if ids is not None:
-        if (ids.shape[0] != 1 and ids.shape[0] != batch) or ids.shape[1] != width:
+        ids, before = steps.pairs("position_ids", ids)
+        falls, ties = steps.follows & (ids < before), steps.follows & (ids == before)
+        # Equal ids are one image's tokens, except at the row's lowest id, where documents start.
+        lowest = torch.where(real, ids, ids.amax()).amin(1, keepdim=True)
+        restarts = falls | ties & (ids == lowest) & ((ids == 0) | (prefix == 0))
+        # Ids that never restart say nothing, as a model makes such ids when it is given none.
+        claims["position_ids"] = falls, steps.follows & (ids > before) & restarts.any()
+
+    starts = (steps.slot == 0).expand_as(real)
+    for new, _ in claims.values():
+        starts = starts | new
+    for (a, (new_a, same_a)), (b, (new_b, same_b)) in itertools.combinations(claims.items(), 2):
+        telling.raise_if(
+            (new_a & same_b | same_a & new_b).any(),
+            ValueError,
+            f"{a} and {b} disagree on where this batch's documents start; make them agree, or "
+            "give varattn only one of them",
+        )
+    if restarts is not None:  # any other form settles a tie
+        for _, same in claims.values():
+            restarts = restarts & ~same
+        starts = starts | restarts
+    if groups is None or cu is not None:
+        return starts
+
+    cuts = pad(groups.diff(dim=1) != 0, (1, 0))
+    if ids is not None:
+        # transformers cuts wherever the ids do not rise by one. That suits only ids that count.
+        counts = ~(ties & ~starts | (ids % 1 != 0)).any(1, keepdim=True)
+        cuts = cuts & (counts | (ids == before + 1))
+    return starts | cuts
+
+
+class _Steps:
+    """Pairs each real token with the real token before it. What a pad holds is arbitrary."""
+
+    def __init__(self, real: Tensor) -> None:
+        self.slot = torch.arange(real.shape[1], device=real.device)
+        last_real = pad(torch.where(real, self.slot, -1).cummax(1).values, (1, -1), value=-1)
+        self.follows = real & (last_real >= 0)
+        self._before = last_real.clamp(min=0)
+
+    def pairs(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each slot's value, and that of the real token before it."""
+        batch, width = self.follows.shape
+        if not fits(values, batch, width):
             raise ValueError(
-                f"position_ids has shape {tuple(ids.shape)}; it must be (1 or {batch}, {width})"
+                f"{name} has shape {tuple(values.shape)}; it must be (1 or {batch}, {width})"
             )
-        # A pad's position id is arbitrary, and must not start a document. So each pad takes the id
-        # of the real token before it, or a very low one if there is none.
-        ids = pad(ids.to(real.device).long().expand_as(real), (1, 0), value=-(2**62))
-        starts = starts | document_starts(ids.gather(1, (slot * real).cummax(1).values)) & real
-    return starts if groups is None else starts | pad(groups.diff(dim=1) != 0, (1, 0))
+        device = self.follows.device
+        values = values.to(device, non_blocking=device.type == "cuda").expand(batch, width)
+        return values, values.gather(1, self._before)
+
+    def changes(self, name: str, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the number differs from the one before, and where it is the same."""
+        changed = torch.ne(*self.pairs(name, numbers))
+        return self.follows & changed, self.follows & ~changed
+
+
+def fits(values: Tensor, batch: int, width: int) -> bool:
+    """Whether it has a value for each slot, in every row or once for all rows."""
+    return (
+        values.ndim == 2 and (len(values) == 1 or len(values) == batch) and values.shape[1] == width
+    )
 
 
 def within_documents(seen: Tensor, starts: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def plan(
 ) -> Planned | Dense:
     """Made by the first layer of a forward pass, and kept on the mask for the others."""
     # Each entry keeps the tensors whose ids are in its key alive, so that no id is used again.
-    given = tuple(map(keywords.get, ("cu_seq_lens_q", "cu_seq_lens_k", "position_ids")))
+    given = tuple(map(keywords.get, ("cu_seq_lens_q", "cu_seq_lens_k", "position_ids", "seq_idx")))
     key = (*map(id, given), dense, device)
     if key not in mask.plans:
         mask.plans[key] = given, _first_plan(mask, keywords, device, dense)
@@ -44,7 +44,7 @@ def _first_plan(
 ) -> Planned | Dense:
     """A model spread over devices copies its keywords for each layer, but the documents repeat."""
     documents = mask.documents_with(keywords)
-    key = (id(documents.cu_seq_lens), id(documents.position_ids), dense)
+    key = (*map(id, documents.forms), dense)
     if key not in mask.plans:
         mask.plans[key] = documents, work_out(mask, documents, dense, cut_on_the_host)
     if (key, device) not in mask.plans:

@@ -32,7 +32,11 @@ class Mask:
     def documents_with(self, keywords: dict[str, Any]) -> Documents:
         """The documents that apply, given a layer's keywords. A single query can have none."""
         given = documents_in(keywords) if self.queries > 1 else Documents()
-        return self.documents.completed_by(given) if self.packable else Documents()
+        if not self.packable:
+            return Documents()
+        # The model's own boundaries have been compared with its other forms already.
+        settled = self.documents.cu_seq_lens is not None
+        return self.documents if settled else self.documents.completed_by(given)
 
     # Under torch.compile the model gets the Mask itself, so it has what models use of a tensor.
     ndim = 4

@@ -6,16 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from varattn import tracing
 from varattn.api.packing import boundaries_of, longest
 from varattn.backends.call import UNBOUNDED
+from varattn.hf import telling
+from varattn.hf.boundaries import with_chunks, with_row_starts
 from varattn.hf.closures import Pattern
-from varattn.hf.documents import (
-    Documents,
-    starts_of,
-    with_chunks,
-    with_row_starts,
-    within_documents,
-)
+from varattn.hf.documents import Documents, starts_of, within_documents
 from varattn.hf.mask import Mask
 from varattn.hf.sequences import Rows, cut, require_no_documents_after_a_prefix
 from varattn.plan import Plan
@@ -87,11 +84,15 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
     if pattern.right != 0 and mask.packable and mask.queries != mask.keys:
         # Attention both ways over a cache: eager attention also sees its unwritten slots.
         return dense_mask(mask, documents)
+    if tracing.is_mapped_over(mask.real, pattern.groups, *documents.forms):
+        return dense_mask(mask, documents)  # each of vmap's examples would need its own plan
     if isinstance(first, int) and first == 0 and pattern.images is None:
         packed = _with_no_read(mask, pattern, documents)
         if packed is not None:
             return packed
 
+    tracing.refuse_onnx_export()
+    _refuse_jit_trace()
     rows = Rows(
         mask.real,
         documents.cu_seq_lens,
@@ -101,9 +102,19 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
         None if pattern.images is None else (pattern.images >= 0).any(),
         first if isinstance(first, Tensor) else torch.full((), first, device="cpu"),
         *(mask.batch, mask.queries, mask.keys, pattern.chunk, mask.own_keys),
+        documents.seq_idx,
+        documents.mask_numbers,
     )
     packed = cut_rows(mask, pattern, rows)
     return dense_mask(mask, documents) if packed is None else packed
+
+
+def _refuse_jit_trace() -> None:
+    if torch.jit.is_tracing():
+        raise NotImplementedError(
+            "torch.jit.trace would fix this batch's padding and documents in varattn's plan for "
+            'every later batch; use torch.export or torch.compile, or attn_implementation="sdpa"'
+        )
 
 
 def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed | None:
@@ -113,7 +124,9 @@ def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed 
         return None
     if documents.cu_seq_lens is not None:
         cu, most = with_row_starts(documents.cu_seq_lens, batch, queries, device), documents.longest
-    elif documents.position_ids is None and pattern.groups is None and mask.real is None:
+        if Documents(None, *documents.forms[1:]).has_a_form:
+            starts_of(documents, _real_queries(mask))  # it raises if they disagree
+    elif not documents.has_a_form and pattern.groups is None and mask.real is None:
         row = torch.arange(batch + 1, dtype=torch.int32, device=device)
         cu, most = row * queries, queries
         if not mask.packable:
@@ -162,11 +175,30 @@ def dense_mask(mask: Mask, documents: Documents) -> Dense:
     if mask.build is None:
         return Dense(None)
     seen, first = mask.build(), mask.first_query
-    if documents.cu_seq_lens is None and documents.position_ids is None:
+    if not documents.has_a_form:
         return Dense(seen)
-    real = seen.new_ones(mask.batch, mask.queries)
-    if mask.real is not None:
-        real = mask.real[:, torch.arange(mask.queries, device=mask.device) + first]
-    starts = starts_of(documents, real)
+    starts = starts_of(documents, _real_queries(mask), prefix=first)
     require_no_documents_after_a_prefix(starts, first)
+    if mask.real is None and documents.position_ids is not None:
+        _refuse_cuts_among_images(seen, starts, documents.position_ids)
     return Dense(within_documents(seen, starts))
+
+
+def _real_queries(mask: Mask) -> Tensor:
+    if mask.real is None:
+        return torch.ones(mask.batch, mask.queries, dtype=torch.bool, device=mask.device)
+    return mask.real[:, torch.arange(mask.queries, device=mask.device) + mask.first_query]
+
+
+def _refuse_cuts_among_images(seen: Tensor, starts: Tensor, ids: Tensor) -> None:
+    """With no mask and no cache, the mask that transformers builds is cut at ties and fractions."""
+    if seen.shape[2] != seen.shape[3]:
+        return
+    steps = ids.to(seen.device).diff(dim=1)
+    cut_off = ~seen[:, 0].diagonal(-1, 1, 2) & ~starts[:, 1:] & ((steps == 0) | (steps % 1 != 0))
+    telling.raise_if(
+        cut_off.any(),
+        NotImplementedError,
+        "transformers has cut this row wherever its position_ids repeat or are fractions, in a "
+        "mask that varattn must use whole; give the batch an attention_mask of ones",
+    )

@@ -1,6 +1,6 @@
 """Cuts padded and packed rows into sequences, on the host, after one read from the device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from varattn.hf.documents import Documents, starts_of
 
 
 class Rows(NamedTuple):
-    """What the cuts depend on, in the order of the op's schema. Mask and Pattern explain each."""
+    """What the cuts depend on. Mask, Pattern and Documents explain each."""
 
     real: Tensor | None
     cu_seq_lens: Tensor | None
@@ -26,15 +26,30 @@ class Rows(NamedTuple):
     keys: int
     chunk: int
     own_keys: bool
+    seq_idx: Tensor | None = None
+    mask_numbers: Tensor | None = None
 
     def on_the_host(self) -> "Rows":
         away = {n: x for n, x in self._asdict().items() if isinstance(x, Tensor) and not x.is_cpu}
         if not away:
             return self
         device = next(iter(away.values())).device
-        whole = torch.cat([x.flatten().to(device, torch.int64) for x in away.values()]).cpu()
+        whole = torch.cat(
+            [_as_integers(x).flatten().to(device, torch.int64) for x in away.values()]
+        ).cpu()
         pieces = zip(away.items(), whole.split([x.numel() for x in away.values()]), strict=True)
-        return self._replace(**{name: y.view(x.shape).to(x.dtype) for (name, x), y in pieces})
+        restored: dict[str, Any] = {name: _restored(y, x) for (name, x), y in pieces}
+        return self._replace(**restored)
+
+
+def _as_integers(x: Tensor) -> Tensor:
+    """Fractions, as position ids may be, travel as their bits."""
+    return x.float().view(torch.int32) if x.is_floating_point() else x
+
+
+def _restored(integers: Tensor, like: Tensor) -> Tensor:
+    values = integers.int().view(torch.float32) if like.is_floating_point() else integers
+    return values.view(like.shape).to(like.dtype)
 
 
 class Sequences(NamedTuple):
@@ -52,7 +67,7 @@ class Sequences(NamedTuple):
 def cut(rows: Rows) -> Sequences:
     batch, queries, keys, first = rows.batch, rows.queries, rows.keys, int(rows.first_query)
     real = torch.ones(batch, keys, dtype=torch.bool) if rows.real is None else rows.real[:, :keys]
-    documents = Documents(rows.cu_seq_lens, rows.position_ids)
+    documents = Documents(rows.cu_seq_lens, rows.position_ids, rows.seq_idx, rows.mask_numbers)
     if not rows.own_keys and (
         queries != keys or not starts_of(documents, real, rows.groups)[:, 1:].any()
     ):
@@ -65,7 +80,7 @@ def cut(rows: Rows) -> Sequences:
             "queries are"
         )
     real = real & (slot < end)  # a static cache has unwritten slots after the queries'
-    starts = starts_of(documents, real[:, first:end], rows.groups)
+    starts = starts_of(documents, real[:, first:end], rows.groups, first)
     require_no_documents_after_a_prefix(starts, first)
     starts = pad(starts, (0, keys - queries))
     if rows.chunk_origin is not None:

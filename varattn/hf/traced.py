@@ -20,6 +20,9 @@ from varattn.hf.mask_tensor import MaskTensor, described_by
 from varattn.hf.plan import Dense, Planned, to_device, work_out
 from varattn.hf.sequences import Rows, cut
 
+# The op takes the fields of Rows, with a device among them where saved programs have it.
+_PLACE = Rows._fields.index("seq_idx")
+
 mask_in = described_by  # traced code makes no copies on the host to look among
 
 
@@ -71,14 +74,18 @@ class Table(NamedTuple):
 def _cut_when_run(mask: Mask, pattern: Pattern, rows: Rows) -> Table | None:
     if pattern.images is not None:  # whether there are any is not known while tracing
         return None
-    table, extent = _cut_op(*rows, mask.device)
+    table, extent = _cut_op(*rows[:_PLACE], mask.device, *rows[_PLACE:])
     real = None if mask.real is None else mask.real.flatten()
     return Table(mask.keys, pattern.window, table, extent, real)
 
 
+def _rows_in(fields: tuple[Any, ...]) -> Rows:
+    return Rows(*fields[:_PLACE], *fields[_PLACE + 1 :])
+
+
 def _cut_into_table(*fields: Any) -> tuple[Tensor, Tensor]:
     """The sequences at a size that the shapes alone decide, and their true extent on the host."""
-    sequences = cut(Rows(*fields[:-1]).on_the_host())
+    sequences = cut(_rows_in(fields).on_the_host())
     table, _ = _empty_table(*fields)
     for row, values in zip(table.zero_(), sequences[:4], strict=True):
         row[: len(values)] = values
@@ -87,7 +94,7 @@ def _cut_into_table(*fields: Any) -> tuple[Tensor, Tensor]:
 
 
 def _empty_table(*fields: Any) -> tuple[Tensor, Tensor]:
-    rows, device = Rows(*fields[:-1]), fields[-1]
+    rows, device = _rows_in(fields), fields[_PLACE]
     table = torch.empty(4, rows.batch * rows.keys + 1, dtype=torch.int32, device=device)
     return table, torch.empty(4, dtype=torch.int64, device="cpu")
 
@@ -98,7 +105,8 @@ _cut_op = torch.library.custom_op(
     mutates_args=(),
     schema="(Tensor? real, Tensor? cu_seq_lens, Tensor? position_ids, Tensor? groups, "
     "Tensor? chunk_origin, Tensor? has_images, Tensor first_query, SymInt batch, SymInt queries, "
-    "SymInt keys, SymInt chunk, bool own_keys, Device place) -> (Tensor, Tensor)",
+    "SymInt keys, SymInt chunk, bool own_keys, Device place, Tensor? seq_idx=None, "
+    "Tensor? mask_numbers=None) -> (Tensor, Tensor)",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 _cut_op.register_fake(_empty_table)

@@ -1,0 +1,413 @@
+"""What acts on a whole row is right for each document, or is told once with its cure."""
+
+import contextlib
+import copy
+import io
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.distributed.tensor.experimental import context_parallel
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.neftune import activate_neftune, deactivate_neftune
+
+from tests import models as batches
+from tests.models import assert_close, examples, flattened, padded, pair, with_labels
+from tests.targets import one_process
+from tools.model_matrix import tiny
+from varattn.hf import attention as integration
+from varattn.hf import telling
+
+ROWS = examples([9, 4, 6])
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_and_not_yet_warned(monkeypatch):
+    monkeypatch.setattr(batches, "DEVICE", "cpu")
+    monkeypatch.setattr(telling, "warned", set())
+    torch.compiler.reset()
+
+
+def packed(form="position_ids", rows=ROWS):
+    batch = flattened(rows, return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch["attention_mask"] = batch["seq_idx"] + 1
+    return {name: batch[name] for name in ("input_ids", form)}
+
+
+each_form = pytest.mark.parametrize(
+    "form", ["position_ids", "cu_seq_lens_q", "seq_idx", "attention_mask"]
+)
+
+
+@contextlib.contextmanager
+def told(*words):
+    """Expects one of our warnings, with these words; or with no words, none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    ours = [str(x.message) for x in caught if str(x.message).startswith("varattn")]
+    assert len(ours) == bool(words), ours
+    assert all(word in ours[0] for word in words), ours
+
+
+def quiet_padded_and_told_once_packed(model, form, *words, **how):
+    with told():
+        model(**padded(ROWS), position_ids=torch.arange(9)[None], **how)
+    with told(*words):
+        for _ in range(2):
+            model(**packed(form), **how)
+
+
+def build(kind, base="bert", attention="varattn"):
+    family = tiny.MASKED if base == "bert" else tiny.CAUSAL
+    config = tiny.tiny_config(
+        base, family, num_hidden_layers=1, pad_token_id=0, initializer_range=0.2
+    )
+    config._attn_implementation = attention
+    torch.manual_seed(0)
+    return kind(config).eval()
+
+
+class Reward(transformers.LlamaForSequenceClassification):
+    pass
+
+
+class Generic(
+    transformers.modeling_layers.GenericForSequenceClassification, transformers.LlamaPreTrainedModel
+):
+    pass
+
+
+class Scorer(transformers.LlamaPreTrainedModel):
+    """A head of one's own, which reads each row's last slot."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model, self.score = transformers.LlamaModel(config), torch.nn.Linear(64, 1)
+
+    def forward(self, input_ids=None, **kwargs):
+        return {"reward": self.score(self.model(input_ids, **kwargs)[0][:, -1])}
+
+
+class EachForSequenceClassification(transformers.LlamaForSequenceClassification):
+    """Despite its name and its base, it gives a result for each document."""
+
+    def forward(self, input_ids, position_ids):
+        hidden = self.model(input_ids, position_ids=position_ids)[0]
+        return self.score(hidden[position_ids.roll(-1, 1) == 0])
+
+
+class TestHeads:
+    @each_form
+    @pytest.mark.parametrize(
+        ("kind", "base"),
+        [
+            (Reward, "llama"),
+            (Generic, "llama"),
+            (transformers.BertForNextSentencePrediction, "bert"),
+        ],
+    )
+    def test_one_result_a_row_is_refused(self, kind, base, form):
+        model = build(kind, base)
+        assert model(**padded(ROWS)).logits.shape == (3, 2)
+        with pytest.raises(NotImplementedError, match="one result a row; pad instead"):
+            model(**packed(form))
+
+    def test_multiple_choice_is_refused(self):
+        with pytest.raises(NotImplementedError, match="one result a row"):
+            build(transformers.BertForMultipleChoice)(
+                **{n: x.expand(1, 2, -1) for n, x in packed().items()}
+            )
+
+    @each_form
+    @pytest.mark.parametrize(
+        ("kind", "base", "words"),
+        [
+            (transformers.BertModel, "bert", "its pooler_output has one result for each row"),
+            (transformers.BertForPreTraining, "bert", "its seq_relationship_logits has one"),
+            (transformers.BertForQuestionAnswering, "bert", "one span for each row"),
+            (transformers.LlamaForQuestionAnswering, "llama", "one span for each row"),
+            (Scorer, "llama", "its reward has one result for each row"),
+        ],
+    )
+    def test_other_results_for_a_whole_row_are_told(self, kind, base, words, form):
+        quiet_padded_and_told_once_packed(build(kind, base), form, words, "Pad instead")
+
+    def test_in_a_tuple_too(self):
+        model = build(transformers.BertModel)
+        quiet_padded_and_told_once_packed(model, "seq_idx", "its output 1 has", return_dict=False)
+
+    def test_under_compile_too(self):
+        model = torch.compile(build(transformers.BertModel), backend="aot_eager", fullgraph=True)
+        quiet_padded_and_told_once_packed(model, "position_ids", "pooler_output")
+
+    def test_a_name_decides_nothing(self):
+        model = build(EachForSequenceClassification, "llama")
+        with told():
+            got = model(**packed())
+            build(transformers.BertForTokenClassification)(**packed())
+        assert_close(got, torch.cat([model(**packed(rows=[row])) for row in ROWS]))
+
+    def test_heads_of_any_name_read_a_pad_as_eager_does(self):
+        for kind, base, side in (
+            (Scorer, "llama", "right"),
+            (transformers.BertModel, "bert", "left"),
+        ):
+            eager, ours = (build(kind, base, name) for name in ("eager", "varattn"))
+            batch = padded(ROWS, side)
+            if kind is Scorer:
+                batch["inputs_embeds"] = eager.model.embed_tokens(batch.pop("input_ids"))
+            assert_close(*(list(x(**batch).values())[-1] for x in (ours, eager)))
+
+
+class TestLabels:
+    @each_form
+    @pytest.mark.parametrize("how", ["plain", "lora", "own forward", "compiled"])
+    def test_none_crosses_a_boundary(self, form, how):
+        class Own(transformers.LlamaForCausalLM):
+            def forward(self, input_ids, **kwargs):
+                return super().forward(input_ids, **kwargs)
+
+        kind = Own if how == "own forward" else transformers.LlamaForCausalLM
+        eager, ours = (build(kind, "llama", name) for name in ("eager", "varattn"))
+        if how == "lora":
+            ours = peft.get_peft_model(ours, peft.LoraConfig(task_type="CAUSAL_LM"))
+        if how == "compiled":
+            ours = torch.compile(ours, backend="eager", fullgraph=True)
+        batch = packed(form)
+        with told():
+            got = ours(**batch, labels=batch["input_ids"]).loss
+        assert_close(got, eager(**with_labels(ROWS)).loss)
+        assert torch.equal(batch["input_ids"], packed()["input_ids"])
+
+    @pytest.mark.parametrize("kind", ["bert", "whisper"])
+    def test_those_that_are_not_shifted_all_count(self, kind):
+        family = tiny.MASKED if kind == "bert" else tiny.CAUSAL
+        model = tiny.tiny_model(tiny.tiny_config(kind, family), "varattn", family)
+        labels = packed()["input_ids"].roll(-1)
+        out = model(**packed(), labels=labels)
+        assert_close(out.loss, torch.nn.functional.cross_entropy(out.logits[0], labels[0]))
+
+    def test_a_count_that_was_made_with_them_is_told(self):
+        model, batch = pair("llama")[1], flattened(ROWS)
+        with told():
+            model(**batch, num_items_in_batch=16)
+        with told("num_items_in_batch", "first label to -100"):
+            model(**batch | {"labels": batch["input_ids"]}, num_items_in_batch=18)
+
+    def test_shifted_labels_that_cross_are_told(self):
+        model, batch = pair("llama")[1], flattened(ROWS)
+        with told():
+            model(**batch, shift_labels=batch["labels"].roll(-1))
+        with told("shift_labels", "-100"):
+            model(**batch, shift_labels=batch["input_ids"].roll(-1))
+
+
+class TestAdapters:
+    @staticmethod
+    def adapted(settings, order):
+        model = batches.tiny("llama", "varattn" if order == "chosen first" else "eager")
+        model = peft.get_peft_model(model, settings)
+        if order == "copied, then chosen":
+            model = copy.deepcopy(model)
+        model.set_attn_implementation("varattn")
+        return model
+
+    each_order = pytest.mark.parametrize("order", ["chosen first", "copied, then chosen"])
+
+    @each_form
+    @each_order
+    def test_activated_lora(self, form, order):
+        model = self.adapted(
+            peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), order
+        )
+        with told(), model.disable_adapter():
+            model(**packed(form))
+        quiet_padded_and_told_once_packed(model, form, "activated LoRA", "Pad instead")
+
+    @each_form
+    @each_order
+    @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+    def test_prompt_learning(self, form, order, kind):
+        model = self.adapted(kind(task_type="CAUSAL_LM", num_virtual_tokens=3), order)
+        model(**padded(ROWS))
+        with pytest.raises(NotImplementedError, match=r"prompt tuning.*pad instead"):
+            model(**packed(form))
+
+    def test_a_method_that_is_not_known(self):
+        model = self.adapted(peft.LilyConfig(target_modules=["v_proj"]), "chosen first")
+        quiet_padded_and_told_once_packed(model, "position_ids", "LILY", "check_packing")
+
+    def test_lora_compiles_whole_and_can_be_saved(self):
+        model = self.adapted(peft.LoraConfig(task_type="CAUSAL_LM"), "chosen first")
+        want = model(**flattened(ROWS)).loss
+        assert_close(
+            torch.compile(model, backend="eager", fullgraph=True)(**flattened(ROWS)).loss, want
+        )
+        torch.save(model, saved := io.BytesIO())
+        assert_close(
+            torch.load(io.BytesIO(saved.getvalue()), weights_only=False)(**flattened(ROWS)).loss,
+            want,
+        )
+
+    def test_a_model_that_never_chose_varattn_gets_no_hook(self):
+        model = peft.get_peft_model(batches.tiny("llama"), peft.LoraConfig())
+        assert not model._forward_hooks
+
+
+@each_form
+def test_neftune(form):
+    model = pair("llama")[1].train()
+    hook = activate_neftune(model, 5)
+    with told():
+        model.eval()(**packed(form))
+    quiet_padded_and_told_once_packed(model.train(), form, "NEFTune", "neftune_noise_alpha")
+    deactivate_neftune(model, hook)
+    telling.warned.clear()
+    with told():
+        model(**packed(form))
+
+
+@each_form
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rope_that_depends_on_the_longest_document(form, kind):
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        rope |= {
+            "short_factor": [1.0] * 4,
+            "long_factor": [4.0] * 4,
+            "original_max_position_embeddings": 9,
+        }
+    eager, ours = pair(
+        "llama", rope_parameters=rope, max_position_embeddings=9 if kind == "dynamic" else 36
+    )
+    with told():  # the row is longer than the threshold, but no document is
+        assert_close(ours(**packed(form)).logits[0], batches.one_by_one(eager, ROWS))
+        ours(**packed(form, examples([12])))
+    with told("passes 9 positions", "batches of their own"):
+        got = ours(**packed(form, [ROWS[1], *examples([10])])).logits[0, :4]
+    assert not torch.allclose(got, batches.one_by_one(eager, ROWS[1:2]), atol=1e-4)
+
+
+def test_generating_from_a_packed_cache_is_told():
+    model, token = pair("llama")[1], torch.tensor([[5]])
+    with told():
+        model.generate(**padded(ROWS, "left"), max_new_tokens=3)
+        cache = model(**packed()).past_key_values
+    with told("its cache holds several documents", "one prompt a row"):
+        model(token, past_key_values=cache)
+
+
+def test_context_parallel_is_refused():
+    model, ids = pair("llama")[1], torch.tensor(examples([8]))
+    with (
+        one_process() as mesh,
+        context_parallel(mesh, buffers=[ids], buffer_seq_dims=[1]),
+        pytest.raises(NotImplementedError, match=r'context_parallel.*"sdpa"'),
+    ):
+        model(ids)
+
+
+class TestBroadcasting:
+    @pytest.mark.parametrize(("rows", "key_rows", "heads"), [(1, 3, 2), (3, 1, 2), (3, 3, 1)])
+    @pytest.mark.parametrize("masked", [False, True])
+    def test_as_sdpa_does(self, rows, key_rows, heads, masked):
+        q, k = (
+            torch.randn(*x, 8, requires_grad=True) for x in [(rows, heads, 4), (key_rows, 2, 6)]
+        )
+        mask = torch.randn(3, 1, 4, 6) if masked else None
+        got, _ = integration.attention(None, q, k, k, mask, is_causal=False)
+        want = torch.nn.functional.scaled_dot_product_attention(q, k, k, mask).transpose(1, 2)
+        assert_close(*([x, torch.autograd.grad(x.sin().sum(), (q, k))] for x in (got, want)))
+
+    def test_rows_that_do_not_match(self):
+        with pytest.raises(ValueError, match="have 2, 3 and 3 rows"):
+            integration.attention(None, torch.ones(2, 1, 4, 8), *torch.ones(2, 3, 1, 4, 8))
+
+    @pytest.mark.parametrize("masked", [False, True])
+    def test_the_q_former(self, masked):
+        sizes = {"hidden_size": 16, "encoder_hidden_size": 16, "num_attention_heads": 2}
+        config = transformers.Blip2QFormerConfig(
+            **sizes, num_hidden_layers=3, initializer_range=0.2
+        )
+        model = transformers.Blip2QFormerModel(config).eval()
+        batch = {
+            "query_embeds": torch.randn(1, 4, 16),
+            "encoder_hidden_states": torch.randn(3, 6, 16),
+        }
+        if masked:
+            batch["encoder_attention_mask"] = padded(examples([6, 2, 4]))["attention_mask"]
+        want = model(**batch).last_hidden_state
+        model.set_attn_implementation("varattn")
+        assert_close(model(**batch).last_hidden_state, want)
+
+
+def test_a_layer_with_no_mask_is_judged_by_its_keys():
+    class CrossNamed(torch.nn.Module):
+        pass
+
+    def is_causal(module, keys, **how):
+        q, k = torch.zeros(1, 1, 3, 8), torch.arange(keys * 8.0).view(1, 1, keys, 8)
+        return bool(integration.attention(module, q, k, k, **how)[0].diff(dim=1).any())
+
+    for module in (torch.nn.Module(), CrossNamed()):
+        assert [is_causal(module, keys) for keys in (2, 3, 5)] == [False, True, False]
+        assert is_causal(module, 5, position_ids=torch.tensor([[2, 3, 4]]))
+
+
+class TestTorchTools:
+    @pytest.mark.parametrize("form", ["plain", "padded", "position_ids", "cu_seq_lens_q"])
+    def test_per_example_gradients(self, form):
+        eager, ours = pair("llama", use_cache=form == "position_ids")
+        packs = [examples(lengths, seed) for seed, lengths in enumerate([[2, 7], [5, 4]])]
+        if form == "plain":
+            packs = [[a + b] for a, b in packs]
+            each = [{"input_ids": torch.tensor(rows)} for rows in packs]
+        elif form == "padded":
+            packs = [examples([7, 2]), examples([4, 7], 1)]
+            each = [with_labels(rows) for rows in packs]
+        else:
+            each = [packed(form, rows) for rows in packs]
+
+        def loss(weights, batch):
+            return torch.func.functional_call(
+                ours, weights, (), {"labels": batch["input_ids"], **batch}
+            ).loss
+
+        weights = {name: x.detach() for name, x in ours.named_parameters()}
+        stacked = {name: torch.stack([x[name] for x in each]) for name in each[0]}
+        got = torch.vmap(torch.func.grad(loss), (None, 0))(weights, stacked)
+        for i, rows in enumerate(packs):
+            want = batches.gradients(eager, with_labels(rows))
+            assert_close({name: x[i] for name, x in got.items()}, want)
+            assert_close(torch.func.grad(loss)(weights, each[i]), want)
+
+    @pytest.mark.parametrize("compiled", [False, True])
+    def test_flops(self, compiled):
+        model = pair("llama", num_hidden_layers=1)[1]
+        if compiled:
+            model = torch.export.export(model, (), padded(ROWS) | {"use_cache": False}).module()
+        with FlopCounterMode(display=False) as counter:
+            model(**padded(ROWS), use_cache=False)
+        counts = counter.get_flop_counts()["Global"].items()
+        assert [n for op, n in counts if "varattn" in str(op)] == [4 * 48 * (81 + 16 + 36)]
+
+    @pytest.mark.filterwarnings("ignore")
+    @pytest.mark.parametrize("tool", ["jit.trace", "onnx", "onnx by dynamo"])
+    def test_tracing_and_onnx_are_refused(self, tool):
+        class Logits(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = pair("llama", num_hidden_layers=1, use_cache=False)[1]
+
+            def forward(self, ids, mask):
+                return self.model(ids, attention_mask=mask).logits
+
+        inputs = tuple(padded(ROWS).values())
+        run = torch.jit.trace
+        if tool != "jit.trace":
+            run = lambda *x: torch.onnx.export(*x, io.BytesIO(), dynamo=tool != "onnx")  # noqa: E731
+        with pytest.raises(RuntimeError, match=r'varattn.*attn_implementation="sdpa"'):
+            run(Logits(), inputs)
