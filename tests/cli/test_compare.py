@@ -1,10 +1,16 @@
 """`varattn compare`."""
 
 import json
+import os
 import re
+import resource
+import signal
+import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
+import markdown_it
 import pytest
 import transformers
 
@@ -98,3 +104,71 @@ def test_mistakes_get_one_line(compare, command, tmp_path, monkeypatch):
     assert "attention code of its own" in told(compare)
     with pytest.raises(SystemExit):
         compare("--batch-size", 0)
+
+
+def test_names_stay_text(compare, tmp_path):
+    name = str(tmp_path / "ft_${lr}_${seed}_*[a](b)<i>|\x1b[2J")
+    out = compare(
+        "--model", save_with_tokenizer(Path(name)), "--steps", 1, "--out", tmp_path / "r"
+    )[1]
+    assert ("\x1b" in out, "ft_${lr}_${seed}_*[a](b)<i>|\\x1b[2J" in out) == (False, True)
+    page = markdown_it.MarkdownIt().render((tmp_path / "r" / "report.md").read_text())
+    assert "ft_${lr}_${seed}_*[a](b)&lt;i&gt;|\\x1b[2J" in page
+    assert json.loads((tmp_path / "r" / "report.json").read_text())["settings"]["model"] == name
+    assert (tmp_path / "r" / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_full_disk_leaves_the_old_report_whole(compare, tmp_path):
+    compare("--steps", 1, "--out", tmp_path / "r")
+    before, limits = contents(tmp_path / "r"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # the plot alone is larger
+    try:
+        code, out, err = compare("--steps", 2, "--out", tmp_path / "r", "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, "The curves agree" in out, contents(tmp_path / "r")) == (2, True, before)
+    assert err.splitlines()[-1] == f"varattn: error: cannot write in {tmp_path}/r: File too large"
+
+
+@pytest.mark.parametrize(
+    ("broken", "error", "kept"),
+    [("_plot", ValueError, {"md", "json"}), ("text", BrokenPipeError, {"md", "json", "png"})],
+)
+def test_the_figures_outlive_a_plot_or_a_pipe_that_breaks(compare, tmp_path, broken, error, kept):
+    with mock.patch.object(module.reporting, broken, side_effect=error):
+        code = compare("--steps", 1, "--out", tmp_path / "r")[0]
+    assert (code, set(contents(tmp_path / "r"))) == (2, {f"report.{x}" for x in kept})
+
+
+def test_sigterm_ends_the_training_and_removes_its_files(tmp_path):
+    command = [sys.executable, "-m", "varattn", "compare", "--steps", "600", "--max-length", "8"]
+    how = {"env": os.environ | {"TMPDIR": str(tmp_path)}, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **how) as process:
+        assert any("steps of varattn" in line for line in process.stderr)
+        assert len(list(tmp_path.glob("*/job.json"))) == 1
+        process.terminate()
+        assert (process.wait(), list(tmp_path.glob("*/job.json"))) == (143, [])
+        with pytest.raises(ProcessLookupError):  # nothing is left in its group
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(("bench", "--lengths", x) for x in ("100000000", "9" * 5000, "a" * 300)),
+        ("bench", "--heads", "1000000000"),
+        ("bench", "--lengths", "4", "--out", "a" * 300),
+        *(("profile", "a" * 300 + x) for x in ("", ".csv", ".parquet")),
+        ("profile", "a.csv", "--plot", "a" * 300 + ".png"),
+        *(("compare", option, "a" * 300) for option in ("--data", "--out", "--model")),
+        ("compare", "--steps", 10**12),
+    ],
+    ids=lambda x: " ".join(str(word)[:12] for word in x),
+)
+def test_what_is_far_too_large_gets_one_line(command, arguments):
+    code, out, err = command(*arguments)
+    assert (code, out, err.count("\n"), err.startswith("varattn: error: ")) == (2, "", 1, True), err

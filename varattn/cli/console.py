@@ -2,13 +2,14 @@
 
 import argparse
 import importlib.metadata
-import importlib.util
 import math
+import os
 import platform
+import re
 import sys
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -43,6 +44,10 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def cause_of(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or first_line(error)
+
+
 def progress(done: int, total: int, what: str) -> None:
     """A counter on stderr: in place on a terminal, and otherwise about ten lines in all."""
     if sys.stderr.isatty():
@@ -52,26 +57,22 @@ def progress(done: int, total: int, what: str) -> None:
         print(f"{done}/{total} {what}", file=sys.stderr, flush=True)
 
 
+def printable(text: str) -> str:
+    """With an escape for each character that a terminal would obey, or that has no bytes."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
-def require(package: str, purpose: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise UsageError(f"{purpose} needs {package}: pip install {package}")
-
-
-def require_room(paths: Iterable[Path], overwrite: bool) -> None:
-    """Before the work starts, see that its results can be written and will replace nothing."""
-    for path in paths:
-        if path.is_dir() or (path.exists() and not overwrite):
-            cure = "choose another name" + ", or add --overwrite" * (not path.is_dir())
-            raise UsageError(f"{path} exists already; {cure}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise UsageError(f"cannot write in {path.parent}: {error.strerror}") from error
+def require(module: str, purpose: str) -> Any:
+    """Import a module that varattn does not install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise UsageError(f"{purpose} needs {package}: pip install {package}") from error
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -81,6 +82,11 @@ def versions(*packages: str) -> dict[str, str]:
         for distribution in importlib.metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
     return found
+
+
+def markdown_text(text: str) -> str:
+    """So that Markdown shows it as it is."""
+    return re.sub(r"([\\`*_\[\]<>|$&~#!])", r"\\\1", printable(text))
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
@@ -103,6 +109,17 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def memory_of(device: torch.device) -> float:
+    """In bytes; infinite where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if hasattr(os, "sysconf")
+        else math.inf
+    )
 
 
 def hardware(device: torch.device) -> str:

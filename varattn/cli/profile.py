@@ -11,7 +11,8 @@ import numpy as np
 
 from varattn.cli import data
 from varattn.cli.batching import Lengths, costs, padded_slots
-from varattn.cli.console import UsageError, note, positive_int, require, require_room, table
+from varattn.cli.console import UsageError, note, positive_int, printable, require, table
+from varattn.cli.files import image_of, require_room, write_all
 
 _FORMAT = 1  # of the JSON
 _WORTH_IT = 1.15  # below this bound, the gain is within what other overheads take
@@ -74,7 +75,8 @@ def run(options: argparse.Namespace) -> int:
     report |= analyse(lengths, options.batch_size, options.max_length)
     print(json.dumps(report, indent=2) if options.json else _text(report))
     if options.plot is not None:
-        _plot(report, lengths, options.plot)
+        require_room([options.plot], options.overwrite)  # again, as time has passed
+        write_all({options.plot: image_of(_plot(report, lengths), options.plot.suffix[1:].lower())})
         note(f"Wrote {options.plot}")
     return 0
 
@@ -158,7 +160,7 @@ def _text(report: dict[str, Any]) -> str:
         ])  # fmt: skip
     lengths = ", ".join(f"{name} {value:,.0f}" for name, value in report["lengths"].items())
     return "\n\n".join([
-        f"Data:    {data.described(report['data'])}\n"
+        f"Data:    {printable(data.described(report['data']))}\n"
         f"Size:    {report['examples']:,} examples, {report['tokens']:,} tokens kept\n"
         f"Lengths: {lengths}\n"
         f"Cut:     {cut['examples']:,} of them to {report['max_length']:,}, which loses "
@@ -172,7 +174,7 @@ def _text(report: dict[str, Any]) -> str:
     ])  # fmt: skip
 
 
-def _plot(report: dict[str, Any], lengths: Lengths, path: Path) -> None:
+def _plot(report: dict[str, Any], lengths: Lengths) -> Any:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
@@ -185,4 +187,4 @@ def _plot(report: dict[str, Any], lengths: Lengths, path: Path) -> None:
     waste.bar_label(waste.barh(list(_TITLES.values()), shares), fmt="%.0f%%", padding=2)
     waste.set(xlim=(0, 110), title=f"Tokens wasted at batch size {report['batch_size']}")
     waste.invert_yaxis()
-    figure.savefig(path, dpi=110)
+    return figure

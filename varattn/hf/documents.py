@@ -31,7 +31,8 @@ class Documents(NamedTuple):
         return any(x is not None for x in self.forms)
 
     def completed_by(self, other: "Documents") -> "Documents":
-        return self._make(b if a is None else a for a, b in zip(self, other, strict=True))
+        fields: Any = [b if a is None else a for a, b in zip(self, other, strict=True)]
+        return Documents(*fields)
 
 
 def documents_in(arguments: dict[str, Any]) -> Documents:

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,16 @@ from varattn.cli.bench.problem import Problem, Shape
 from varattn.cli.bench.race import race
 from varattn.cli.console import (
     UsageError,
+    cause_of,
     default_device,
     hardware,
+    memory_of,
     positive_float,
     positive_int,
+    printable,
     versions,
 )
+from varattn.cli.files import image_of, lines_of, write_all
 
 _FORMAT = 1  # of bench.json
 _PACKAGES = (
@@ -70,6 +75,8 @@ def run(options: argparse.Namespace) -> int:
     packs = {name: workloads.lengths_of(name, on_gpu) for name in options.workloads or ()}
     if options.lengths is not None:
         packs["yours"] = _read_lengths(options.lengths)
+    for lengths in packs.values() or [[4096]]:
+        _require_memory(sum(lengths), shape)
     if options.tiles:
         return _tune(options, shape, packs)
     packs = packs or {name: workloads.lengths_of(name, on_gpu) for name in workloads.NAMES}
@@ -101,15 +108,16 @@ def run(options: argparse.Namespace) -> int:
             "results": race(problem, names, options.seconds),
         }
         report["workloads"].append(workload)
+        # After each workload, so that an early stop loses nothing.
+        write_all({folder / "bench.json": f"{json.dumps(report)}\n".encode()})
         print(reporting.section(workload, told), flush=True)
-        (folder / "bench.json").write_text(json.dumps(report) + "\n")  # an early stop loses nothing
 
-    print(f"Wrote {folder / 'bench.json'}")
+    print(printable(f"Wrote {folder / 'bench.json'}"))
     if importlib.util.find_spec("matplotlib") is None:
         print("No plot: it needs matplotlib (pip install matplotlib)")
     else:
-        reporting.plot(report, folder / "bench.png")
-        print(f"Wrote {folder / 'bench.png'}")
+        write_all({folder / "bench.png": image_of(reporting.plot(report))})
+        print(printable(f"Wrote {folder / 'bench.png'}"))
     results = (item for workload in report["workloads"] for item in workload["results"].items())
     return int(any(name.startswith(OURS) and result.get("failed") for name, result in results))
 
@@ -154,13 +162,13 @@ def _read_lengths(given: str) -> list[int]:
     text, source = given, "--lengths"
     if not re.fullmatch(r"[-+\d\s,.\[\]]*", given):
         try:
-            raw, source = Path(given).read_bytes(), given
-            text = raw.decode(json.detect_encoding(raw))
-        except (OSError, UnicodeDecodeError) as error:
-            raise UsageError(f"--lengths is neither numbers nor a text file: {error}") from error
+            text, source = "".join(lines_of(Path(given))), given
+        except (OSError, EOFError, ValueError, zlib.error) as error:
+            cause = f"{cause_of(error)}: {given}"
+            raise UsageError(f"--lengths is neither numbers nor a text file: {cause}") from error
     words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
     for number, word in enumerate(words, start=1):
-        if not re.fullmatch(r"[1-9]\d*", word):
+        if not re.fullmatch(r"[1-9]\d{0,17}", word):
             raise UsageError(
                 f"{source}: entry {number} is {word[:20]!r}; each must be a whole number of at "
                 "least 1, with no separator of thousands"
@@ -168,6 +176,17 @@ def _read_lengths(given: str) -> list[int]:
     if not words:
         raise UsageError(f"{source} holds no lengths")
     return [int(word) for word in words]
+
+
+def _require_memory(tokens: int, shape: Shape) -> None:
+    """For q, k, v, the output and their gradients. The check of the results takes more still."""
+    needed = tokens * 4 * (shape.heads + shape.kv_heads) * shape.head_size * shape.dtype.itemsize
+    there_is = memory_of(shape.device)
+    if needed > there_is:
+        raise UsageError(
+            f"a pack of {tokens:,} tokens needs over {needed // 10**9:,} GB at these heads, and "
+            f"the device has {there_is / 1e9:,.0f}; give shorter --lengths or fewer heads"
+        )
 
 
 def _backend_name(shape: Shape) -> str:

@@ -1,7 +1,6 @@
 """A benchmark's report as text and as a plot. The report itself is the dict saved as JSON."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from varattn.cli.bench.peers import OURS
@@ -76,7 +75,7 @@ def _gpu_table(workload: dict[str, Any]) -> list[str]:
     return ["", table(rows)] if len(rows) > 1 else []
 
 
-def plot(report: dict[str, Any], path: Path) -> None:
+def plot(report: dict[str, Any]) -> Any:
     """Useful FLOPs a second, forward plus backward, by workload and peer."""
     from matplotlib.figure import Figure
 
@@ -99,7 +98,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
     title = "{heads} heads on {kv_heads}, head size {head_size}, {dtype}".format(**report["shape"])
     axes.set_title(f"{report['hardware']}\n{title}")
     figure.legend(loc="outside right upper")
-    figure.savefig(path, dpi=110)
+    return figure
 
 
 def _shown(ratio: float) -> str:

@@ -17,14 +17,14 @@ from varattn.cli.console import (
     positive_float,
     positive_int,
     require,
-    require_room,
     versions,
     whole_number,
 )
+from varattn.cli.files import require_room
 from varattn.cli.workloads import built_in_texts
 
 _FORMAT = 1  # of report.json
-_EXAMPLES = 256
+_EXAMPLES, _MOST_EXAMPLES = 256, 10_000_000  # all are held in memory
 
 
 def add_command(commands: Any) -> None:
@@ -97,15 +97,23 @@ def run(options: argparse.Namespace) -> int:
     names = dict.fromkeys([BASELINE, OURS, *options.arms])
     report["arms"] = {name: ours if name == OURS else run_arm(name, job) for name in names}
     report["verdict"] = reporting.verdict(report)
-    print(json.dumps(report, indent=2) if options.json else reporting.text(report), flush=True)
-    if options.out is not None:
-        note(f"Wrote {', '.join(map(str, reporting.save(report, options.out, options.overwrite)))}")
+    try:
+        print(json.dumps(report, indent=2) if options.json else reporting.text(report), flush=True)
+    finally:  # even if nobody reads stdout any more
+        if options.out is not None:
+            paths = reporting.save(report, options.out, options.overwrite)
+            note(f"Wrote {', '.join(map(str, paths))}")
     return int(not report["verdict"]["agree"])
 
 
 def _check(options: argparse.Namespace) -> None:
     if options.max_length < 2:
         raise UsageError("--max-length is 1; a next-token loss needs at least 2")
+    steps, most = options.steps or 1, _MOST_EXAMPLES
+    if max(options.examples or 0, options.held_out, steps * options.batch_size) > most:
+        raise UsageError(
+            f"--examples, --held-out, and --steps times --batch-size must each be at most {most:,}"
+        )
     if options.seed >= 2**63:
         raise UsageError("--seed must be less than 2^63")
     if options.data is None and (options.columns or options.split or options.subset):
@@ -131,15 +139,18 @@ def _prepare(options: argparse.Namespace) -> tuple[Job, dict[str, Any]]:
     wanted = options.examples or (options.steps * size if options.steps else _EXAMPLES)
     if options.data is None:
         texts = built_in_texts(wanted + options.held_out)
-        source = data.Data.of_texts("built in", texts)
+        given = data.Data.of_texts("built in", texts)
     else:
-        source = data.Data(options.data, options.columns, options.split, options.subset)
-    whole = list(source.token_ids(tokenizer, wanted + options.held_out))
+        given = data.Data(options.data, options.columns, options.split, options.subset)
+    whole = list(given.token_ids(tokenizer, wanted + options.held_out))
+    if given.form is not None and given.form.kind == "length":
+        raise UsageError(f"{options.data} gives only lengths; compare needs text or token ids")
+    del whole[wanted + options.held_out :]  # a row of preferences has two examples
     usable = [ids for ids in whole if len(ids) > 1]
     if not usable:
-        raise UsageError(f"{source.source} has no example of two tokens, which a loss needs")
+        raise UsageError(f"{given.source.name} has no example of two tokens, which a loss needs")
     if len(usable) < len(whole):
-        source.skipped["examples of one token"] = len(whole) - len(usable)
+        given.source.skipped["examples of one token"] = len(whole) - len(usable)
 
     def in_batches(examples: list[list[int]]) -> list[list[list[int]]]:
         cut = [ids[: options.max_length] for ids in examples]
@@ -161,7 +172,7 @@ def _prepare(options: argparse.Namespace) -> tuple[Job, dict[str, Any]]:
         batches,
         in_batches(held_out),
     )
-    return job, source.description() | {
+    return job, given.description() | {
         "examples": len(training),
         "held_out": len(held_out),
         "cut": sum(len(ids) > options.max_length for ids in training + held_out),

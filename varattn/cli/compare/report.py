@@ -1,6 +1,5 @@
 """A comparison's verdict, and its report as text, Markdown and a plot."""
 
-import io
 import json
 import math
 import textwrap
@@ -8,8 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from varattn.cli.compare.arms import ARMS, BASELINE
-from varattn.cli.console import markdown_table, require_room, table
+from varattn.cli.console import (
+    UsageError,
+    first_line,
+    markdown_table,
+    markdown_text,
+    printable,
+    table,
+)
 from varattn.cli.data import described
+from varattn.cli.files import image_of, require_room, write_all
 
 FILES = ("report.md", "report.json", "report.png")
 # The mean gap between two curves, over the loss. Rounding alone gives a tenth of this or less.
@@ -52,24 +59,34 @@ def _gap(arm: dict[str, Any], base: dict[str, Any]) -> float:
 
 
 def text(report: Report) -> str:
-    facts = "\n".join(f"{name + ':':10}{value}" for name, value in _facts(report).items())
+    facts = "\n".join(
+        f"{name + ':':10}{printable(value)}" for name, value in _facts(report).items()
+    )
     tables = [table(_curves(report), left=9), table(_summary(report))] if _finished(report) else []
-    return "\n\n".join([facts, *tables, textwrap.fill(report["verdict"]["why"], 100)])
+    return "\n\n".join([facts, *tables, textwrap.fill(printable(report["verdict"]["why"]), 100)])
 
 
 def save(report: Report, folder: Path, overwrite: bool) -> list[Path]:
-    facts = "\n".join(f"- **{name}:** {value}" for name, value in _facts(report).items())
-    parts = ["# Padded against packed", facts, markdown_table(_summary(report))]
-    parts += [report["verdict"]["why"], f"![Loss curves and speed]({FILES[2]})\n"]
-    contents = (
-        "\n\n".join(parts).encode(),
-        f"{json.dumps(report, indent=2)}\n".encode(),
-        _plot(report),
+    facts = "\n".join(
+        f"- **{name}:** {markdown_text(value)}" for name, value in _facts(report).items()
     )
-    paths = [folder / name for name in FILES]
+    parts = ["# Padded against packed", facts, markdown_table(_summary(report))]
+    parts += [markdown_text(report["verdict"]["why"]), f"![Loss curves and speed]({FILES[2]})\n"]
+    markdown, data, image = paths = [folder / name for name in FILES]
+    contents = {
+        markdown: "\n\n".join(parts).encode(),
+        data: f"{json.dumps(report, indent=2)}\n".encode(),
+    }
     require_room(paths, overwrite)  # again, as another run may have finished meanwhile
-    for path, content in zip(paths, contents, strict=True):
-        path.write_bytes(content)
+    try:
+        contents[image] = _plot(report)
+    except Exception as error:  # the figures took long to measure, so they are saved even then
+        write_all(contents)
+        image.unlink(missing_ok=True)  # an earlier report's
+        raise UsageError(
+            f"wrote {data} and {markdown}, but no plot: {first_line(error)}"
+        ) from error
+    write_all(contents)
     return paths
 
 
@@ -142,5 +159,4 @@ def _plot(report: Report) -> bytes:
         curves.legend()
     speeds.set(xlabel="real tokens a second", title=report["hardware"], xmargin=0.15)
     speeds.invert_yaxis()
-    figure.savefig(image := io.BytesIO(), format="png", dpi=110)
-    return image.getvalue()
+    return image_of(figure)

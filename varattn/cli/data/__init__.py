@@ -1,49 +1,38 @@
 """Training data as people have it, read a row at a time."""
 
 import argparse
-import collections
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from varattn.cli.console import UsageError
+from varattn.cli.data.columns import Row, Source
 from varattn.cli.data.forms import Form, form_of
-from varattn.cli.data.rows import Columns, Row
 from varattn.cli.data.sources import rows_of
 
-_BATCH = 256  # rows that go to the tokenizer together
-_BATCH_CHARACTERS = 1_000_000
+_SAMPLE = 32  # rows that decide the form
+_BATCH, _BATCH_CHARACTERS = 256, 1_000_000  # what goes to the tokenizer together
 
 HELP = "a JSON Lines, JSON, CSV, TSV or Parquet file, a datasets folder, or a hub name"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--columns",
-        nargs="+",
-        metavar="NAME",
-        help="text columns to join, or one of messages or token ids (default: prompt and "
-        "completion, input_ids, messages, text, or Alpaca's, in that order)",
-    )
+    add, columns = parser.add_argument, "text to join, or one of messages, token ids or lengths"
+    add("--columns", nargs="+", metavar="NAME", help=f"{columns} (those that trainers know)")
     add("--split", metavar="NAME", help="of a folder or a hub data set (train)")
     add("--subset", metavar="NAME", help="of a hub data set")
 
 
 class Data:
-    """Its `form` and `skipped` fill in as the examples are read."""
+    """Its `form` and its description fill in as the examples are read."""
 
     def __init__(
-        self,
-        source: str,
-        columns: list[str] | None = None,
-        split: str | None = None,
-        subset: str | None = None,
+        self, name: str, columns: Any = None, split: Any = None, subset: Any = None
     ) -> None:
-        self.source, self.columns = source, Columns(columns)
-        self.skipped: collections.Counter[str] = collections.Counter()
-        self.rows = rows_of(source, self.columns, split, subset, self.skipped)
+        self.source = Source(name, columns)
+        self.rows = rows_of(self.source, split, subset)
         self.form: Form | None = None
+        self.seen: dict[str, None] = {}  # the columns' names, in order
 
     @classmethod
     def of_texts(cls, name: str, texts: list[str]) -> "Data":
@@ -51,27 +40,35 @@ class Data:
         data.rows = (Row(name, {"text": text}) for text in texts)
         return data
 
-    def token_ids(self, tokenizer: Any, most: int | None = None) -> Iterator[list[int]]:
-        """Of the first `most` rows, or of all. Plain text gets the tokenizer's end token."""
-        batch: list[tuple[Row, Any]] = []
-        size = 0
-        for row in itertools.islice(self.rows, most):
-            self.form = self.form or form_of(row, self.columns)
-            batch.append((row, self.form.content(row, tokenizer)))
-            size += len(batch[-1][1])
-            if len(batch) == _BATCH or size > _BATCH_CHARACTERS:
+    def token_ids(self, tokenizer: Any, most: int | None = None) -> Iterator[Any]:
+        """Of each example in the first `most` rows, or in all. A bare length gives a range."""
+        rows = itertools.islice(self.rows, most)
+        if not (sample := list(itertools.islice(rows, _SAMPLE))):
+            raise UsageError(f"{self.source.name} has no examples")
+        self.form, batch, size = form_of(sample, self.source), [], 0
+        for row in itertools.chain(sample, rows):
+            self.seen |= dict.fromkeys(row.values)
+            for content in self.form.contents(row, tokenizer):
+                batch.append((row, content))
+                size += len(content)
+            if len(batch) >= _BATCH or size > _BATCH_CHARACTERS:
                 yield from self.form.tokenised(batch, tokenizer)
                 batch, size = [], 0
-        if self.form is None:
-            raise UsageError(f"{self.source} has no examples")
         yield from self.form.tokenised(batch, tokenizer)
 
     def description(self) -> dict[str, Any]:
-        columns = list(self.form.names) if self.form else []
-        return {"source": self.source, "columns": columns, "skipped": dict(self.skipped)}
+        used = (*self.form.extras, *self.form.names) if self.form else ()
+        return {
+            "source": self.source.name,
+            "columns": [name for name in used if name in self.seen],
+            "left_out": [name for name in self.seen if name and name not in used],
+            "skipped": dict(self.source.skipped),
+            "warnings": list(self.source.warnings.values()),
+        }
 
 
-def described(description: dict[str, Any]) -> str:
-    skipped = ", ".join(f"{count:,} {what}" for what, count in description["skipped"].items())
-    columns = " + ".join(description["columns"])
-    return f"{description['source']}, from {columns}" + (f"; skipped: {skipped}" if skipped else "")
+def described(about: dict[str, Any]) -> str:
+    skipped = ", ".join(f"{count:,} {what}" for what, count in about["skipped"].items())
+    parts = {"left out": ", ".join(about["left_out"]), "skipped": skipped}
+    notes = "".join(f"; {title}: {text}" for title, text in parts.items() if text)
+    return f"{about['source']}, from {' + '.join(about['columns'])}{notes}"

@@ -1,106 +1,170 @@
-"""Finds the reader for a file, a folder or a hub name."""
+"""Rows from a file, a folder or a hub name, each by the library that reads its format."""
 
-import collections
-import contextlib
 import csv
-import gzip
-import importlib
-import io
+import itertools
 import json
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from varattn.cli.console import UsageError, first_line
-from varattn.cli.data.json_rows import json_rows
-from varattn.cli.data.rows import Columns, Row, plain, row_of
-from varattn.cli.data.table_rows import table_rows
+from varattn.cli import files
+from varattn.cli.console import UsageError, cause_of, require
+from varattn.cli.data.columns import Fields, Row, Source, plain
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
+_HEADER_LINES = 30  # the header may stand this far below a title
+_INDENTED_NAN = re.compile(r"(?<=: )(NaN|-?Infinity)(?=,?\s*$)")  # `json` writes it; ijson refuses
+_NO_ROW = "each row must be an object, on a line of its own or in one array"
+_loads = json.JSONDecoder(object_pairs_hook=Fields).decode
+Records = Iterator[Any]  # each reader sets `source.place` before it reads a record
 
 
-def rows_of(
-    source: str,
-    columns: Columns,
-    split: str | None,
-    subset: str | None,
-    skipped: collections.Counter[str],
-) -> Iterator[Row]:
-    path = Path(source)
-    named = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not source.lower().endswith(_SUFFIXES)
+def rows_of(source: Source, split: str | None, subset: str | None) -> Iterator[Row]:
+    path, lower = Path(source.name), source.name.lower()
+    suffix = Path(lower.removesuffix(".gz")).suffix
+    named = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", lower) and not lower.endswith(_SUFFIXES)
     if path.is_dir() or (named and not path.exists()):
-        yield from _numbered(source, _data_set(source, split, subset))
-        return
-    if split or subset:
-        raise UsageError(f"{source} is one file, so it has no --split or --subset")
-    suffix = Path(source.lower().removesuffix(".gz")).suffix
+        records = source.numbered(_data_set(source.name, split, subset))
+    elif split or subset:
+        raise UsageError(f"{path} is one file, so it has no --split or --subset")
+    elif suffix == ".parquet":
+        records = source.numbered(_parquet(path))
+    else:
+        lines = files.lines_of(path)
+        records = (
+            _table(source, lines, suffix) if suffix in (".csv", ".tsv") else _json(source, lines)
+        )
     try:
-        if suffix == ".parquet":
-            yield from _numbered(source, _parquet(path, columns))
-            return
-        with _text_of(path) as text:
-            if suffix in (".csv", ".tsv"):
-                yield from table_rows(source, text, suffix, columns, skipped)
-            else:
-                yield from json_rows(source, text, columns)
-    except (OSError, EOFError, zlib.error, UnicodeError, csv.Error) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise UsageError(f"cannot read {source}: {cause}") from error
-
-
-@contextlib.contextmanager
-def _text_of(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 become lone surrogates, so that their row can be named."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as raw:
-        encoding = json.detect_encoding(raw.peek(4)[:4])
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        yield io.TextIOWrapper(raw, encoding, errors)
-
-
-def _numbered(source: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:
-    number = 0
-    try:
-        for number, record in enumerate(records, start=1):
-            yield row_of(f"{source}, row {number}", record.items())
+        for record in records:
+            if not isinstance(record, dict):
+                raise source.error(_NO_ROW)
+            yield Row(source.where, Fields((plain(name), x) for name, x in record.items()))
     except UsageError:
         raise
+    except csv.Error as error:
+        raise source.error(f"a quote is not closed, or is out of place ({error})") from error
     except Exception as error:  # these libraries raise many kinds, and those of the network
-        place = f"{source} after row {number}" if number else source
-        raise UsageError(f"cannot read {place}: {first_line(error)}") from error
+        raise UsageError(f"cannot read {source.where}: {cause_of(error)}") from error
 
 
-def _parquet(path: Path, columns: Columns) -> Iterator[dict[str, Any]]:
-    with _library("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
-        names = file.schema_arrow.names
-        wanted = columns.among(names)
-        read = [name for name in names if wanted is None or plain(name) in wanted]
-        for batch in file.iter_batches(256, columns=read):
+def _parquet(path: Path) -> Records:
+    with require("pyarrow.parquet", "reading Parquet").ParquetFile(path) as file:
+        for batch in file.iter_batches(256):
             yield from batch.to_pylist()
 
 
-def _data_set(source: str, split: str | None, subset: str | None) -> Iterator[dict[str, Any]]:
-    datasets = _library("datasets", f"{source}, which is not a file,")
-    if not any(Path(source, name).exists() for name in ("state.json", "dataset_dict.json")):
+def _data_set(name: str, split: str | None, subset: str | None) -> Records:
+    datasets, part = require("datasets", f"reading {name}, which is no file,"), split or "train"
+    if not any(Path(name, x).exists() for x in ("state.json", "dataset_dict.json")):
         # Its readers of text would guess types and turn "NA" into nothing.
-        if loose := [x for x in Path(source).glob("*") if x.suffix.lower() in (".csv", ".tsv")]:
-            raise UsageError(f"{source} is not a saved data set; name a file, such as {loose[0]}")
-        yield from datasets.load_dataset(source, subset, split=split or "train", streaming=True)
+        if loose := [x for x in Path(name).glob("*") if x.suffix.lower() in (".csv", ".tsv")]:
+            raise UsageError(f"{name} is not a saved data set; name a file, such as {loose[0]}")
+        yield from datasets.load_dataset(name, subset, split=part, streaming=True)
         return
-    saved = datasets.load_from_disk(source)
+    saved = datasets.load_from_disk(name)
     if subset or (split and not isinstance(saved, dict)):
-        raise UsageError(f"{source} has no {'subsets' if subset else 'splits'} to choose from")
-    if isinstance(saved, dict):
-        if (split or "train") not in saved:
-            raise UsageError(f"{source} has the splits {list(saved)}; choose one with --split")
-        saved = saved[split or "train"]
-    yield from saved.with_format(None)
+        raise UsageError(f"{name} has no {'subsets' if subset else 'splits'} to choose from")
+    if isinstance(saved, dict) and part not in saved:
+        raise UsageError(f"{name} has the splits {list(saved)}; choose one with --split")
+    yield from (saved[part] if isinstance(saved, dict) else saved).with_format(None)
 
 
-def _library(name: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise UsageError(f"reading {purpose} needs datasets: pip install datasets") from error
+def _json(source: Source, lines: Iterator[str]) -> Records:
+    values = _json_values(source, lines)
+    for first in itertools.islice(values, 1):
+        rows = _rows_in(source, first)
+        yield from [first] if rows is None else source.numbered(rows)
+        if rows is not None and next(values, None) is not None:  # so the first was a row after all
+            raise source.error(source.missing(first) if isinstance(first, dict) else _NO_ROW)
+    yield from values
+
+
+def _json_values(source: Source, lines: Iterator[str]) -> Records:
+    """`json` reads each line. From the first that is no whole value, ijson streams the rest."""
+    import ijson
+
+    for number, line in ((i, x) for i, x in enumerate(lines, start=1) if x.strip()):
+        source.place = f"line {number}"
+        try:
+            yield _loads(line)
+        except ValueError:
+            rest = (_INDENTED_NAN.sub("null", x) for x in itertools.chain([line], lines))
+            stream = ijson.from_iter(x.encode(errors="surrogateescape") for x in rest)
+            prefix = "item" if line.lstrip().startswith("[") else ""
+            yield from source.numbered(
+                ijson.items(stream, prefix, multiple_values=True, map_type=Fields)
+            )
+
+
+def _rows_in(source: Source, value: Any) -> list[Any] | None:
+    """Of an array, of {"data": [...]}, or of pandas' {"text": {"0": ...}}. None for one row."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    parts, has_the_columns = list(value.values()), source.among(value)
+    if has_the_columns and all(isinstance(x, dict) for x in parts):
+        return [{name: column.get(key) for name, column in value.items()} for key in parts[0]]
+    lists = [x for x in parts if isinstance(x, list) and x and isinstance(x[0], dict)]
+    return lists[0] if len(lists) == 1 and not has_the_columns else None
+
+
+def _table(source: Source, lines: Iterator[str], suffix: str) -> Records:
+    """Every cell stays the text that it was."""
+    csv.field_size_limit(files.MOST_CHARACTERS)
+    head = list(itertools.islice(lines, _HEADER_LINES))
+    if not "".join(head).strip():
+        return
+    above, delimiter, header = _header(source, head, "\t,;|" if suffix == ".tsv" else ",;\t|")
+    source.skipped.update(
+        "lines above the header" for x in head[:above] if x.strip(f"{delimiter} \r\n")
+    )
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    names = [
+        plain(name) for name in header[: max(i for i, x in enumerate(header) if x.strip()) + 1]
+    ]
+    body, raw = itertools.tee(itertools.chain(head[above + 1 :], lines))
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    source.place, width, done = f"line {above + 2}", len(names), 0
+    for cells in reader:
+        own, done = list(itertools.islice(raw, reader.line_num - done)), reader.line_num
+        if not any(map(str.strip, cells)):
+            source.skipped["blank rows"] += 1
+        elif len(cells) < width or any(map(str.strip, cells[width:])):
+            cure = f"put quotes round a text that holds {delimiter!r} or a new line"
+            raise source.error(f"the row has {len(cells)} cells and the header {width}; {cure}")
+        elif width > 1 and list(map(plain, cells[:width])) == names:
+            source.skipped["repeats of the header"] += 1
+        else:
+            if cells == header:
+                source.warn("this row is counted, but delete it if it is the header again")
+            could_be_rows = all(line.count(delimiter) == width - 1 for line in own)
+            if len(own) > 1 and could_be_rows and (width > 1 or suffix == ".tsv"):
+                source.warn(
+                    "a quote joins lines into one row; if they are rows, save as JSON Lines"
+                )
+            yield Fields(zip(names, cells, strict=False))
+        source.place = f"line {above + done + 2}"
+
+
+def _header(source: Source, head: list[str], delimiters: str) -> tuple[int, str, list[str]]:
+    """The first line that names the columns wanted: its index, its delimiter and its cells."""
+    cells = {x: [next(csv.reader([line], delimiter=x), []) for line in head] for x in delimiters}
+    for at in range(len(head)):
+        # One column reads alike with every delimiter. Take one that its rows do not break.
+        ways = [x for x in delimiters if source.among(cells[x][at])]
+        ways.sort(
+            key=lambda x: (
+                -len(cells[x][at]),
+                max(map(len, csv.reader(head[at:], delimiter=x))) > len(cells[x][at]),
+            )
+        )
+        for delimiter in ways[:1]:
+            *before, header = cells[delimiter][: at + 1]
+            # One cell that says "text", below a row as wide and as full, is a value and no name.
+            below_a_row = any(len(row) == len(header) and all(row) for row in before)
+            if not (below_a_row and len(source.among(header)) == 1 < len(header)):
+                return at, delimiter, header
+    at = next(i for i, line in enumerate(head) if line.strip())
+    source.place = f"line {at + 1}"
+    widest = max((rows[at] for rows in cells.values()), key=len)
+    raise source.error(source.missing(widest))

@@ -1,0 +1,91 @@
+"""Reads users' text, and writes reports so that a failure loses nothing."""
+
+import contextlib
+import gzip
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from varattn.cli.console import UsageError, cause_of, printable
+
+MOST_CHARACTERS = 4_000_000  # in one line, or one cell of a table
+NOT_UTF8 = "not valid UTF-8; save the file as UTF-8"
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """Lines with their own endings. Only a JSON array's may pass the limit; it comes in pieces."""
+    in_an_array = False
+    for number, line in enumerate(_pieces(path), start=1):
+        line = line.removeprefix("\ufeff")  # files that were joined may each bring this mark
+        in_an_array = in_an_array or (number <= 2 and line.lstrip().startswith("["))
+        if len(line) > MOST_CHARACTERS and not in_an_array:
+            raise UsageError(
+                f"{path}, line {number}: it has over {MOST_CHARACTERS:,} characters; split the "
+                "row, or if it is a whole table, save that as JSON Lines"
+            )
+        if number == 1 and "\0" in line[:4]:
+            raise UsageError(f"{path}, line 1: {NOT_UTF8}")
+        yield line
+
+
+def _pieces(path: Path) -> Iterator[str]:
+    """Bytes that are not UTF-8 become lone surrogates, so that the row that uses them is named."""
+    import webencodings  # it reads UTF-8, or the UTF-16 that a byte-order mark announces
+
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        blocks, rest = iter(lambda: file.read(2**16), b""), ""
+        for text in webencodings.iter_decode(blocks, "utf-8", "surrogateescape")[0]:
+            *lines, rest = io.StringIO(rest + text, newline="").readlines() or [""]
+            yield from lines
+            if len(rest) > MOST_CHARACTERS:
+                yield rest
+                rest = ""
+        yield from filter(None, [rest])
+
+
+def require_room(paths: Iterable[Path], overwrite: bool) -> None:
+    """Before the work starts, see that its results can be written and will replace nothing."""
+    for path in paths:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+            if path.is_dir() or (path.exists() and not overwrite):
+                cure = "choose another name" + ", or add --overwrite" * (not path.is_dir())
+                raise UsageError(f"{path} exists already; {cure}")
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {cause_of(error)}") from error
+
+
+def write_all(contents: dict[Path, bytes]) -> None:
+    """Write files of one folder. Until all are whole on the disk, none replaces an earlier one."""
+    folder = next(iter(contents)).parent
+    try:
+        with tempfile.TemporaryDirectory(prefix=".varattn-", dir=folder) as staging:
+            for path, content in contents.items():
+                with Path(staging, path.name).open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())  # some file systems report a full disk only now
+            for path in contents:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(path, Path(staging, path.name))
+                Path(staging, path.name).replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write in {folder}: {cause_of(error)}") from error
+
+
+def image_of(figure: Any, kind: str = "png") -> bytes:
+    """A matplotlib figure as a file's bytes. Its titles stay text, whatever signs they hold."""
+    for axes in figure.axes:
+        axes.title.set(
+            text="\n".join(map(printable, axes.get_title().split("\n"))),
+            parse_math=False,
+            usetex=False,
+        )
+    figure.savefig(image := io.BytesIO(), format=kind, dpi=110)
+    return image.getvalue()
