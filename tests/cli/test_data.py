@@ -46,6 +46,7 @@ FILES = {
     "indented rows.json": "".join(json.dumps(row, indent=1) for row in ROWS),
     "joined.jsonl": LINES.replace("}\n", "}", 1),
     "gaps.json": json.dumps([{"score": float("nan"), **row} for row in ROWS], indent=2),
+    "last comma.json": json.dumps(ROWS)[:-1] + ",\n]",
     "gaps.jsonl": LINES.replace("{", '{"score": NaN, "id": 99999999999999999999999, '),
     "pandas.json": pd.DataFrame(ROWS).to_json(),
     "pandas indented.json": pd.DataFrame(ROWS).to_json(indent=2),
@@ -208,7 +209,7 @@ def test_a_huge_row_is_refused_without_reading_it_all(tmp_path, monkeypatch, nam
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "indented.json", "a.csv"])
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, name):
     def peak(count):
-        rows = [{"text": f"{i}é" + "a" * 300} for i in range(count)]
+        rows = [{"text": f'{i}é": NaN' + "a" * 300, "score": float("nan")} for i in range(count)]
         written = {
             "a.jsonl": "\n".join(map(json.dumps, rows)),
             "a.csv": "text\r\n" + "".join(f"{row['text']}\r\n" for row in rows),
@@ -316,6 +317,11 @@ def test_alpacas_system_prompt_and_history(tmp_path, kind):
         "history",
         "id",
     ]
+
+
+def test_tools_and_a_history_in_prose(tmp_path):
+    row = {"prompt": "a", "completion": "b", "tools": "search", "history": "earlier"}
+    assert texts(saved(tmp_path, "json", [row])) == ["search\n\nearlier\n\nab"]
 
 
 def test_a_column_that_is_left_out_is_named_even_if_it_comes_late(command, tmp_path):

@@ -18,11 +18,11 @@ NOT_UTF8 = "not valid UTF-8; save the file as UTF-8"
 
 def lines_of(path: Path) -> Iterator[str]:
     """Lines with their own endings. Only a JSON array's may pass the limit; it comes in pieces."""
-    in_an_array = False
+    first = ""  # the file's first character that is not white space
     for number, line in enumerate(_pieces(path), start=1):
         line = line.removeprefix("\ufeff")  # files that were joined may each bring this mark
-        in_an_array = in_an_array or (number <= 2 and line.lstrip().startswith("["))
-        if len(line) > MOST_CHARACTERS and not in_an_array:
+        first = first or line.lstrip()[:1]
+        if len(line) > MOST_CHARACTERS and first != "[":
             raise UsageError(
                 f"{path}, line {number}: it has over {MOST_CHARACTERS:,} characters; split the "
                 "row, or if it is a whole table, save that as JSON Lines"
@@ -43,8 +43,9 @@ def _pieces(path: Path) -> Iterator[str]:
             *lines, rest = io.StringIO(rest + text, newline="").readlines() or [""]
             yield from lines
             if len(rest) > MOST_CHARACTERS:
-                yield rest
-                rest = ""
+                end = rest.rfind(",", MOST_CHARACTERS) + 1 or len(rest)  # between values, if it can
+                yield rest[:end]
+                rest = rest[end:]
         yield from filter(None, [rest])
 
 

@@ -14,7 +14,7 @@ from varattn.cli.files import MOST_CHARACTERS, NOT_UTF8
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _HEADINGS = {"user": "### Instruction:\n", "assistant": "### Response:\n"}  # Alpaca's
 _WRITTEN = {
-    "chat": re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:"""),
+    "chat": re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\]\s*$""", re.S),
     "ids": re.compile(r"\s*\[\s*\d[\d\s,.]*\]\s*$"),
     "length": re.compile(r"\s*([1-9]\d{0,8})(\.0*)?\s*$"),
 }
@@ -40,10 +40,12 @@ class Form(NamedTuple):
         return [self._text(row, names, tokenizer) for names in examples]
 
     def _text(self, row: Row, names: tuple[str, ...], tokenizer: Any) -> str:
-        extras = set(filter(row.has, self.extras))
-        system = [{"role": "system", "content": row.text("system")}] if "system" in extras else []
-        history = _history(row) if "history" in extras else []
-        tools = row.items("tools") if "tools" in extras else None
+        extras = list(filter(row.has, self.extras))
+        lists = [x for x in extras if x != "system" and str(row.values[x]).lstrip()[:1] in "[{"]
+        prose = "\n\n".join(row.text(name) for name in extras if name not in lists)
+        system = [{"role": "system", "content": prose}] * bool(prose)
+        history = _history(row) if "history" in lists else []
+        tools = row.items("tools") if "tools" in lists else None
         if self.kind == "chat":
             own = _messages(row, names)
             text = _chat(
@@ -114,7 +116,7 @@ def _ids(row: Row, name: str, mask_name: str | None = None) -> list[int]:
 
 
 def _alpaca(row: Row, names: tuple[str, ...]) -> str:
-    given = row.text("input") if row.has("input") else ""
+    given = row.text("input") if row.has("input") or row.values.get("input") == "[]" else ""
     parts = {"Instruction": row.text(names[0]), "Input": given, "Response": row.text(names[-1])}
     return "\n\n".join(f"### {title}:\n{text}" for title, text in parts.items() if text)
 

@@ -1,5 +1,6 @@
 """Rows from a file, a folder or a hub name, each by the library that reads its format."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -14,7 +15,7 @@ from varattn.cli.data.columns import Fields, Row, Source, plain
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
 _HEADER_LINES = 30  # the header may stand this far below a title
-_INDENTED_NAN = re.compile(r"(?<=: )(NaN|-?Infinity)(?=,?\s*$)")  # `json` writes it; ijson refuses
+_NAN = re.compile(r'(?<=[^\\]":) ?(NaN|-?Infinity)')  # `json` writes these; ijson refuses them
 _NO_ROW = "each row must be an object, on a line of its own or in one array"
 _loads = json.JSONDecoder(object_pairs_hook=Fields).decode
 Records = Iterator[Any]  # each reader sets `source.place` before it reads a record
@@ -42,6 +43,8 @@ def rows_of(source: Source, split: str | None, subset: str | None) -> Iterator[R
             yield Row(source.where, Fields((plain(name), x) for name, x in record.items()))
     except UsageError:
         raise
+    except UnicodeEncodeError as error:
+        raise source.error(files.NOT_UTF8) from error
     except csv.Error as error:
         raise source.error(f"a quote is not closed, or is out of place ({error})") from error
     except Exception as error:  # these libraries raise many kinds, and those of the network
@@ -81,19 +84,29 @@ def _json(source: Source, lines: Iterator[str]) -> Records:
 
 
 def _json_values(source: Source, lines: Iterator[str]) -> Records:
-    """`json` reads each line. From the first that is no whole value, ijson streams the rest."""
+    """`json` reads a short document whole, and JSON Lines by the line. ijson streams the rest."""
     import ijson
 
+    head, room = [], files.MOST_CHARACTERS
+    while room > 0 and (line := next(lines, "")):
+        head.append(line)
+        room -= len(line)
+    with contextlib.suppress(ValueError):
+        if room > 0 and "".join(head).lstrip().startswith(("[", "{\n", "{\r")):
+            yield _loads(re.sub(r"},\s*]\s*$", "}]", "".join(head)))  # a last comma is harmless
+            return
+    lines = itertools.chain(head, lines)
     for number, line in ((i, x) for i, x in enumerate(lines, start=1) if x.strip()):
-        source.place = f"line {number}"
+        in_array = line.lstrip().startswith("[")
+        source.place = f"line {number}" if source.place or not in_array else ""
         try:
-            yield _loads(line)
+            yield _loads(line.strip())
         except ValueError:
-            rest = (_INDENTED_NAN.sub("null", x) for x in itertools.chain([line], lines))
-            stream = ijson.from_iter(x.encode(errors="surrogateescape") for x in rest)
-            prefix = "item" if line.lstrip().startswith("[") else ""
+            rest = ijson.from_iter(
+                _NAN.sub("null", x).encode() for x in itertools.chain([line], lines)
+            )
             yield from source.numbered(
-                ijson.items(stream, prefix, multiple_values=True, map_type=Fields)
+                ijson.items(rest, "item" * in_array, multiple_values=True, map_type=Fields)
             )
 
 
