@@ -76,7 +76,7 @@ def test_mapped_tensors():
 
 def test_vmap_is_noticed_while_dynamo_traces():
     def look(x):
-        return x + internals.vmap_is_active()
+        return x + (internals.active_transforms() == ("Vmap",))
 
     for function, want in ((look, 0), (torch.vmap(look), 1)):
         assert torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1)) == want

@@ -126,6 +126,20 @@ class TestTorchFunc:
             *([y, torch.autograd.grad(y.sin().sum(), x)] for y in (got, want))
         )
 
+    def test_vmap_with_no_gradient_compiles_whole(self):
+        x, each = torch.randn(2, 9, 4, 8), torch.vmap(layer)
+        assert torch.equal(torch.compile(each, backend="aot_eager", fullgraph=True)(x), each(x))
+        with pytest.raises(ValueError, match="no examples"):
+            each(x[:0])
+
+    def test_a_compiled_gradient_of_the_arguments_themselves(self):
+        inputs = torch.randn(3, 9, 2, 8)
+        gradient = torch.func.grad(
+            lambda *x: varattn.varlen_attention(*x, CU).sin().sum(), (0, 1, 2)
+        )
+        compiled = torch.compile(gradient, backend="aot_eager")
+        torch.testing.assert_close(compiled(*inputs), gradient(*inputs))
+
     def test_jacobians(self):
         x, jacobian = torch.randn(9, 4, 2), torch.autograd.functional.jacobian
         want = jacobian(layer, x)

@@ -56,11 +56,9 @@ def break_graph(reason: str) -> None:
 
 
 @constant_when_traced
-def vmap_is_active() -> bool:
-    functorch = torch._C._functorch
-    return any(
-        x.key() == functorch.TransformType.Vmap for x in functorch.get_interpreter_stack() or ()
-    )
+def active_transforms() -> tuple[str, ...]:
+    """Such as ("Vmap", "Grad"), the outermost first."""
+    return tuple(x.key().name for x in torch._C._functorch.get_interpreter_stack() or ())
 
 
 @constant_when_traced

@@ -13,7 +13,6 @@ from torch.compiler import is_compiling
 
 from varattn.internals import (
     assert_on_device,
-    break_graph,
     constant_when_traced,
     dispatch_modes,
     function_modes,
@@ -22,7 +21,6 @@ from varattn.internals import (
     is_lazy_zero,
     is_mapped,
     jit_is_tracing,
-    vmap_is_active,
 )
 
 Way = TypeVar("Way")
@@ -58,12 +56,8 @@ def needs_dispatcher(*tensors: Any) -> bool:
 
 
 def under_torch_func() -> bool:
-    """Whether a transform such as `torch.func.grad` needs a Function that is written for it."""
-    if not is_compiling():
-        return functorch_is_active()
-    if vmap_is_active():  # Dynamo traces a Function under `grad`, but fails on one under `vmap`
-        break_graph("varattn runs eagerly under vmap")
-    return False
+    """Whether an eager transform such as `torch.func.grad` or `vmap` is running."""
+    return not is_compiling() and functorch_is_active()
 
 
 def is_mapped_over(*tensors: Tensor | None) -> bool:

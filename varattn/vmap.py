@@ -22,6 +22,8 @@ def rule(op: Any, names: tuple[str, ...], results_like: tuple[str, ...]) -> Call
 
     def run(info: Any, in_dims: tuple[int | None, ...], *fields: Any) -> Any:
         count, labels = info.batch_size, [*names, *[""] * (len(fields) - len(names))]
+        if count == 0:
+            raise ValueError("vmap maps over no examples; varattn needs at least one")
         given = list(zip(labels, fields, in_dims, strict=True))
         mapped = {name for name, _, dim in given if dim is not None}
         if mapped - _HEADS_AT.keys() or fields[names.index("seed")] is not None:

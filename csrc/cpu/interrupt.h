@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <functional>
 #include <thread>
@@ -13,7 +14,9 @@ class Interrupt {
  public:
   // `wanted` is called about every 50 ms, and only on the thread that makes this object. It must
   // not throw. If it is empty, the pass cannot be stopped.
-  explicit Interrupt(std::function<bool()> wanted = {}) : wanted_(std::move(wanted)) {}
+  explicit Interrupt(std::function<bool()> wanted = {}) : wanted_(std::move(wanted)) {
+    std::fegetenv(&callers_mode_);
+  }
 
   // Whether to stop. Any thread may ask. Once it is true it stays so, and the results mean nothing.
   bool poll();
@@ -24,6 +27,7 @@ class Interrupt {
 
   const std::function<bool()> wanted_;
   const std::thread::id caller_ = std::this_thread::get_id();
+  std::fenv_t callers_mode_;  // of floating point, which `wanted` runs in
   Clock::time_point next_call_ = Clock::now() + kPeriod;
   std::atomic<bool> stopped_{false};
 };

@@ -176,7 +176,11 @@ std::vector<int> pin(const int*& values, int count) {
 bool Interrupt::poll() {
   if (stopped_.load(std::memory_order_relaxed)) return true;
   if (!wanted_ || std::this_thread::get_id() != caller_ || Clock::now() < next_call_) return false;
+  std::fenv_t kernels_mode;
+  std::fegetenv(&kernels_mode);
+  std::fesetenv(&callers_mode_);
   const bool stop = wanted_();
+  std::fesetenv(&kernels_mode);
   stopped_.store(stop, std::memory_order_relaxed);
   next_call_ = Clock::now() + kPeriod;
   return stop;

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import peft
@@ -81,7 +82,7 @@ def test_a_wrapper_of_ones_own():
 
     assert varattn.check_packing(Wrapper(torch.tanh))
     assert varattn.check_packing(Wrapper(lambda x: x.softmax(1))).module == ""
-    assert "one output for the whole row" in str(
+    assert "one result for the whole row" in str(
         varattn.check_packing(Wrapper(lambda x: x.mean(1)))
     )
 
@@ -91,13 +92,30 @@ def test_a_wrapper_of_ones_own():
     [
         (transformers.AutoModelForSequenceClassification, "one result a row"),
         (transformers.AutoModelForQuestionAnswering, "one span for each row"),
-        (transformers.AutoModel, "one pooler_output for the whole row"),
+        (transformers.AutoModel, "the whole row, as 'pooler_output'"),
     ],
 )
 def test_heads_that_act_on_a_row(maker, words):
     model = maker.from_config(tiny.tiny_config("bert", tiny.MASKED), attn_implementation="varattn")
     report = varattn.check_packing(model)
     assert (report.apart, words in report.why) == (False, True), report
+
+
+def test_odd_models():
+    model = build("llama")
+    model.model.norm = torch.jit.script(torch.nn.LayerNorm(64))
+    assert varattn.check_packing(model)
+    model.lm_head.register_forward_hook(lambda _, __, x: x.mean((0, 1)))
+    assert "the whole row, as 'logits'" in varattn.check_packing(model).why
+    model.lm_head.weight.data[0] = torch.nan
+    with pytest.raises(ValueError, match="NaN for a document alone"):
+        varattn.check_packing(model)
+
+
+def test_a_fault_that_tiny_documents_do_not_show():
+    config = tiny.tiny_config("esm", tiny.MASKED, token_dropout=True, mask_token_id=1)
+    report = varattn.check_packing(tiny.tiny_model(config, "varattn", tiny.MASKED))
+    assert (report.apart, "token dropout" in report.why) == (False, True)
 
 
 def with_adapter(method, trained=True, **settings):
@@ -120,7 +138,9 @@ def with_adapter(method, trained=True, **settings):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", sorted(model_table.PACKING_ADAPTERS))
-def test_each_adapter_that_the_table_trusts(method):
+def test_each_adapter_that_the_table_trusts(method, monkeypatch):
+    # BOFT would compile a CUDA extension, which it can do without.
+    monkeypatch.setattr("torch.utils.cpp_extension.load", mock.Mock(side_effect=RuntimeError))
     assert varattn.check_packing(with_adapter(method))
 
 

@@ -11,7 +11,7 @@ import torch
 import varattn
 from tests.models import DEVICE, assert_close, examples, one_by_one, pair, tensor
 from varattn.hf import attention as integration
-from varattn.hf import telling
+from varattn.hf import batches, telling
 from varattn.hf.documents import Documents, starts_of
 
 ROWS = examples([2, 5, 1, 4])
@@ -166,6 +166,34 @@ def test_ids_that_never_restart_and_a_mask_of_ones_say_nothing():
     how = {"position_ids": tensor([range(12)]), "attention_mask": tensor([[1] * 12])}
     for name in ("cu_seq_lens_q", "seq_idx"):
         assert_close(ours(tensor(IDS), **given(name), **how).logits[0], one_by_one(eager, ROWS))
+
+
+@pytest.mark.parametrize(
+    ("cu", "tail"),
+    [([12], [4, 5]), ([12], [0, 0]), ([14], [0, 0]), ([12, 14], [0, 0]), ([13], [0])],
+)
+def test_pads_after_the_last_document_disagree_with_nothing(cu, tail):
+    eager, ours = pair("llama")
+    forms = {
+        "cu_seq_lens_q": tensor([0, 2, 7, 8, *cu]),
+        "position_ids": tensor([FORMS["position_ids"][0] + tail]),
+    }
+    got = ours(tensor([IDS[0] + [0] * len(tail)]), **forms).logits
+    assert_close(got[0, :12], one_by_one(eager, ROWS))
+
+
+def test_a_mask_of_one_number_is_only_padding():
+    eager, ours = pair("gpt2")
+    ids, mask = tensor(examples([4, 4])), tensor([[0, 0, 255, 255], [255] * 4])
+    assert_close(*(x(ids, attention_mask=mask).logits[mask > 0] for x in (ours, eager)))
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gpt2"])
+def test_seq_idx_where_it_may_not_be_read(kind, kernel_calls, monkeypatch):
+    monkeypatch.setattr(batches, "_would_wait", lambda x: True)
+    eager, ours = pair(kind)
+    assert_close(ours(tensor(IDS), **given("seq_idx")).logits[0], one_by_one(eager, ROWS))
+    assert kernel_calls.call_args.args[0].cu_q.tolist() == [0, 0, 2, 7, 8] + [12] * 10
 
 
 def test_a_layer_that_is_called_directly_reads_them_too():

@@ -70,6 +70,12 @@ def test_nor_does_comparing_every_form():
         assert reads(kind, {**batch, "attention_mask": batch["seq_idx"] + 1}) == 0
 
 
+@pytest.mark.parametrize("kind", ["llama", "bert", "gpt_bigcode"])
+def test_nor_does_seq_idx_alone(kind):
+    batch = flattened(examples([9, 20]), return_seq_idx=True, return_position_ids=False)
+    assert reads(kind, batch) == 0
+
+
 def test_a_padded_batch_is_read_once_more_where_positions_may_be_needed():
     rows = examples([9, 20])
     assert [reads(kind, padded(rows)) for kind in ("gpt2", "roberta")] == [2, 1]

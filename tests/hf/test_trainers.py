@@ -8,6 +8,7 @@ import transformers
 import trl
 
 from tests.models import examples, exercises, flattened, gradients, save_with_tokenizer, with_labels
+from varattn.hf import telling
 
 SETTINGS = {
     **{"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 4},
@@ -106,11 +107,13 @@ def test_sft_without_padding(folder, completion_only, kernel_calls):
 
 @pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
 @pytest.mark.parametrize("eval_packing", [False, True])
-def test_sft_with_packing(folder, strategy, eval_packing):
+def test_sft_with_packing(folder, strategy, eval_packing, monkeypatch):
+    monkeypatch.setattr(telling, "warned", set())
     how = {"packing": True, "packing_strategy": strategy, "eval_packing": eval_packing}
     how |= {"max_length": 64, "pad_to_multiple_of": 16}
     want = outcome(unpacked(sft(folder, "eager", **how)))
     assert_same(outcome(sft(folder, "varattn", **how)), want)
+    assert telling.warned == set()
 
 
 def test_control_documents_that_leak_change_the_outcome(folder):

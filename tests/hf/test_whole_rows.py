@@ -135,6 +135,41 @@ class TestHeads:
     def test_other_results_for_a_whole_row_are_told(self, kind, base, words, form):
         quiet_padded_and_told_once_packed(build(kind, base), form, words, "Pad instead")
 
+    @pytest.mark.parametrize(
+        ("result", "words"),
+        [
+            (lambda logits: logits[:, None], ["its output has one result"]),
+            (lambda logits: logits.sum(), ["its output has one result"]),
+            (lambda logits: logits.new_zeros(1, 18), []),  # one for each next token
+        ],
+    )
+    def test_a_classifier_with_a_forward_of_its_own(self, result, words):
+        class Own(transformers.LlamaForSequenceClassification):
+            def forward(self, *args, **kwargs):
+                return result(super().forward(*args, **kwargs).logits)
+
+        with told(*words):
+            build(Own, "llama")(packed()["input_ids"], position_ids=packed()["position_ids"])
+
+    def test_a_row_as_long_as_the_model_is_wide(self):
+        model = build(transformers.BertModel)
+        with told("pooler_output"):
+            model(**packed(rows=examples([60, 4])))
+        length = {1: torch.export.Dim("length", max=99)}
+        shapes = {"input_ids": length, "attention_mask": length}
+        exported, batch = (
+            torch.export.export(model, (), padded(ROWS), dynamic_shapes=shapes),
+            padded(examples([64, 3, 9])),
+        )
+        assert_close(exported.module()(**batch).pooler_output, model(**batch).pooler_output)
+
+    def test_one_document_a_row_is_not_packed(self):
+        model, ids = (
+            build(transformers.BertForNextSentencePrediction),
+            torch.tensor(examples([5, 5])),
+        )
+        assert_close(model(ids, cu_seq_lens_q=torch.tensor([0, 5, 10])).logits, model(ids).logits)
+
     def test_in_a_tuple_too(self):
         model = build(transformers.BertModel)
         quiet_padded_and_told_once_packed(model, "seq_idx", "its output 1 has", return_dict=False)
@@ -164,23 +199,31 @@ class TestHeads:
 
 class TestLabels:
     @each_form
-    @pytest.mark.parametrize("how", ["plain", "lora", "own forward", "compiled"])
+    @pytest.mark.parametrize(
+        "how", ["plain", "lora", "own forward", "compiled", "compiled under lora"]
+    )
     def test_none_crosses_a_boundary(self, form, how):
         class Own(transformers.LlamaForCausalLM):
-            def forward(self, input_ids, **kwargs):
-                return super().forward(input_ids, **kwargs)
+            def forward(self, *args, **kwargs):
+                return super().forward(*args, **kwargs)
 
         kind = Own if how == "own forward" else transformers.LlamaForCausalLM
         eager, ours = (build(kind, "llama", name) for name in ("eager", "varattn"))
-        if how == "lora":
+        if "lora" in how:
             ours = peft.get_peft_model(ours, peft.LoraConfig(task_type="CAUSAL_LM"))
+        if how == "compiled under lora":
+            ours.base_model.model = torch.compile(ours.base_model.model, backend="eager")
         if how == "compiled":
             ours = torch.compile(ours, backend="eager", fullgraph=True)
         batch = packed(form)
         with told():
-            got = ours(**batch, labels=batch["input_ids"]).loss
+            ours(**batch, labels=flattened(ROWS)["labels"])
+        with told("ignores labels", "first label to -100"):
+            got = ours(
+                batch.pop("input_ids"), **batch, labels=(labels := packed()["input_ids"])
+            ).loss
         assert_close(got, eager(**with_labels(ROWS)).loss)
-        assert torch.equal(batch["input_ids"], packed()["input_ids"])
+        assert torch.equal(labels, packed()["input_ids"])
 
     @pytest.mark.parametrize("kind", ["bert", "whisper"])
     def test_those_that_are_not_shifted_all_count(self, kind):
@@ -190,12 +233,15 @@ class TestLabels:
         out = model(**packed(), labels=labels)
         assert_close(out.loss, torch.nn.functional.cross_entropy(out.logits[0], labels[0]))
 
-    def test_a_count_that_was_made_with_them_is_told(self):
-        model, batch = pair("llama")[1], flattened(ROWS)
-        with told():
-            model(**batch, num_items_in_batch=16)
-        with told("num_items_in_batch", "first label to -100"):
-            model(**batch | {"labels": batch["input_ids"]}, num_items_in_batch=18)
+    def test_those_of_embeddings_under_a_forward_of_ones_own_are_told(self):
+        class Own(transformers.LlamaForCausalLM):
+            def forward(self, **kwargs):
+                return super().forward(**kwargs)
+
+        model, batch = build(Own, "llama"), packed()
+        ids = batch.pop("input_ids")
+        with told("If this model shifts", "first label to -100"):
+            model(**batch, inputs_embeds=model.model.embed_tokens(ids), labels=ids)
 
     def test_shifted_labels_that_cross_are_told(self):
         model, batch = pair("llama")[1], flattened(ROWS)
@@ -235,6 +281,14 @@ class TestAdapters:
         model(**padded(ROWS))
         with pytest.raises(NotImplementedError, match=r"prompt tuning.*pad instead"):
             model(**packed(form))
+
+    def test_an_adapter_that_a_call_names(self):
+        model = self.adapted(peft.LoraConfig(task_type="CAUSAL_LM"), "chosen first")
+        model.add_adapter("a", peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]))
+        with told():
+            model.eval()(**packed())
+        with told("activated LoRA"):
+            model(**packed(), adapter_names=["a"])
 
     def test_a_method_that_is_not_known(self):
         model = self.adapted(peft.LilyConfig(target_modules=["v_proj"]), "chosen first")
@@ -298,6 +352,19 @@ def test_generating_from_a_packed_cache_is_told():
         cache = model(**packed()).past_key_values
     with told("its cache holds several documents", "one prompt a row"):
         model(token, past_key_values=cache)
+
+
+@pytest.mark.parametrize("how", [{"cache_implementation": "static"}, {"use_cache": False}])
+def test_so_is_generate_on_a_packed_row(how):
+    model = pair("llama")[1]
+    with told():
+        model.generate(**padded(ROWS, "left"), max_new_tokens=2, **how)
+    with told("last logits", "one prompt a row"):
+        model.generate(
+            **packed("position_ids" if "use_cache" not in how else "attention_mask"),
+            max_new_tokens=1,
+            **how,
+        )
 
 
 def test_context_parallel_is_refused():

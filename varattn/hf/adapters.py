@@ -14,13 +14,11 @@ def wrapper_classes() -> tuple[type, ...]:
 
 
 def model_in(module: Any) -> Any:
-    """The transformers model that a module is, or that a tuner such as LoRA's holds; or None."""
-    model = (
-        module
-        if isinstance(module, transformers.PreTrainedModel)
-        else getattr(module, "model", None)
-    )
-    return model if isinstance(model, transformers.PreTrainedModel) else None
+    """The transformers model that a module is, or the outermost that it holds; or None."""
+    for part in module.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            return part
+    return None
 
 
 def wrappers_around(model: Any) -> list[Any]:
@@ -32,8 +30,9 @@ def wrappers_around(model: Any) -> list[Any]:
     ]
 
 
-def active_settings(wrapper: Any) -> list[Any]:
-    """The config of each adapter that is in use."""
+def active_settings(wrapper: Any, given: dict[str, Any]) -> list[Any]:
+    """The config of each adapter that a call with these arguments uses."""
     if getattr(wrapper, "_adapters_disabled", False):
         return []
-    return [wrapper.peft_config[name] for name in wrapper.active_adapters]
+    names = given.get("adapter_names") or wrapper.active_adapters
+    return [settings for name, settings in wrapper.peft_config.items() if name in names]

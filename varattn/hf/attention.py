@@ -153,7 +153,7 @@ def _own_mask(seen: Any, query: Tensor, documents: Documents) -> Tensor:
     if seen.dtype != torch.bool and not seen.is_floating_point():
         raise TypeError(f"the 4-D attention_mask is {seen.dtype}; it must be bool or additive")
     batch, _, queries, _ = query.shape
-    documents = documents._replace(position_ids=None)
+    documents = documents.changed(position_ids=None)
     if not documents.has_a_form:
         return seen
     if seen.shape[3] != queries:

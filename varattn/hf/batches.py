@@ -9,7 +9,10 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from varattn import tracing
+from varattn.backends.boundaries import may_read
 from varattn.hf import NAME, adapters, completing, model_table, screening, telling
+from varattn.hf.boundaries import padded_boundaries
 from varattn.hf.documents import Documents, documents_in
 from varattn.hf.inputs import Inputs, cache_in, tokens_in
 from varattn.hf.mask import Mask
@@ -19,7 +22,8 @@ from varattn.hf.model_table import Head
 
 @dataclasses.dataclass
 class Batch:
-    module: Any  # a model, or PEFT's wrapper around one
+    module: Any  # `model`, or PEFT's wrapper around it
+    model: Any
     outer: "Batch | None"  # the batch of the model that called this one
     has_a_cache: bool
     inputs: Inputs | None = None  # None unless it is text
@@ -86,10 +90,22 @@ def watch(module: Any, model: Any) -> None:
     Pickled models hold these hooks, so `_enter` and `_leave` keep their names and arguments.
     """
     if not is_watched(module):
-        names = tuple(inspect.signature(module.forward).parameters)
-        enter = functools.partial(_enter, names, model_table.has_upstream_code(type(model)))
+        enter = functools.partial(
+            _enter, _argument_names(module, model), model_table.has_upstream_code(type(model))
+        )
         module.register_forward_pre_hook(enter, with_kwargs=True)
         module.register_forward_hook(_leave, always_call=True)
+
+
+def _argument_names(module: Any, model: Any) -> tuple[str, ...]:
+    """A `forward` that takes `*args` is taken to pass them on, to its base class or its model."""
+    forwards = [
+        module.forward,
+        *(vars(x)["forward"].__get__(model) for x in type(model).__mro__ if "forward" in vars(x)),
+    ]
+    signatures = [list(inspect.signature(forward).parameters.values()) for forward in forwards]
+    named = (x for x in signatures if x and x[0].kind is not inspect.Parameter.VAR_POSITIONAL)
+    return tuple(parameter.name for parameter in next(named, []))
 
 
 def _enter(
@@ -100,9 +116,7 @@ def _enter(
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     model = (
-        module
-        if isinstance(module, transformers.PreTrainedModel)
-        else adapters.model_in(module.base_model)
+        module if isinstance(module, transformers.PreTrainedModel) else adapters.model_in(module)
     )
     if model.config._attn_implementation != NAME:
         return args, kwargs
@@ -110,7 +124,7 @@ def _enter(
     while outer is not None and _holds(outer, module):  # an interrupt skipped its `_leave`
         outer = outer.outer
     given = {**dict(zip(names, args, strict=False)), **kwargs}
-    noted = _running.innermost.batch = Batch(module, outer, cache_in(given) is not None)
+    noted = _running.innermost.batch = Batch(module, model, outer, cache_in(given) is not None)
     if outer is not None:
         noted.pooled = outer.pooled
         noted.refusal = None if outer.saw_documents else outer.refusal  # as in multiple choice
@@ -140,7 +154,7 @@ def _read(noted: Batch, given: dict[str, Any], tokens: Tensor) -> Inputs:
         passed_on = mask is known.given.get("attention_mask")
         if known.tokens is tokens or (passed_on and mask is not None):
             if passed_on:  # it may have lost its numbers on the way
-                inputs.documents = inputs.documents._replace(mask_numbers=None)
+                inputs.documents = inputs.documents.changed(mask_numbers=None)
             inputs.documents = inputs.documents.completed_by(known.documents)
             noted.filler = outer.filler if passed_on else None
             pairs = zip(inputs.documents.forms, known.documents.forms, strict=True)
@@ -156,13 +170,18 @@ def _screen_and_complete(
     model: Any, upstream: bool, noted: Batch, inputs: Inputs, names: tuple[str, ...]
 ) -> dict[str, Any]:
     """Raise or warn where packing would go wrong, and give the arguments that are to change."""
-    active = [] if noted.module is model else adapters.active_settings(noted.module)
+    active = [] if noted.module is model else adapters.active_settings(noted.module, inputs.given)
     noted.refusal = noted.refusal or screening.refusal(model, active)
     if noted.refusal is not None:
-        screening.refuse_if_packed(inputs, noted.refusal)
+        screening.refuse_if_packed(model, inputs, noted.refusal)
         return {}
     vouched = screening.vouches_for(model, upstream, inputs)
     screening.warn_of_what_acts_by_row(model, active, inputs)
+    cu, ids, seq_idx, _ = inputs.documents.forms
+    alone = cu is None and ids is None and inputs.given.get("attention_mask") is None
+    if alone and seq_idx is not None and inputs.starts is not None and _would_wait(inputs.starts):
+        # `seq_idx` by itself is no reason to wait for the device.
+        inputs.documents = inputs.documents.changed(cu_seq_lens=padded_boundaries(inputs.starts))
     changes = completing.labels(model, inputs, vouched)
     if vouched:
         changes |= completing.attention_mask(model, inputs, names)
@@ -171,8 +190,12 @@ def _screen_and_complete(
         noted.filler = changes.get("attention_mask")
     inputs.given = {**inputs.given, **changes}
     if "position_ids" in changes:
-        inputs.documents = inputs.documents._replace(position_ids=changes["position_ids"])
+        inputs.documents = inputs.documents.changed(position_ids=changes["position_ids"])
     return changes
+
+
+def _would_wait(x: Tensor) -> bool:
+    return not (may_read(x) if tracing.values_are_known() else x.is_cpu)
 
 
 def _pooled(model: Any, noted: Batch, tokens: Tensor) -> int | None:
@@ -202,7 +225,7 @@ def _leave(module: Any, args: Any, output: Any) -> None:
     _running.innermost.batch = outer = noted.outer
     # What an inner model returns may never be used, as a pooler's output often is not.
     if noted.inputs is not None and (outer is None or not outer.saw_documents):
-        screening.look_at_outputs(noted.inputs, output)
+        screening.look_at_outputs(noted.model, noted.inputs, output)
         telling.catch_up()
 
 

@@ -1,7 +1,8 @@
-"""Adds to a batch's `cu_seq_lens_q`, on any device and with nothing read back."""
+"""Makes a batch's `cu_seq_lens`, or adds to them, on any device and with nothing read back."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from varattn.backends.boundaries import may_read, read_boundaries, require_within
 
@@ -41,3 +42,9 @@ def with_chunks(cu: Tensor, chunk: int, tokens: int) -> Tensor:
     after = torch.searchsorted(cu, probes, right=True)
     cuts = torch.minimum(probes + (cu[after - 1] - probes) % chunk, cu[after])
     return torch.cat([cu, cuts]).sort().values
+
+
+def padded_boundaries(starts: Tensor) -> Tensor:
+    """`boundaries_at`, with the last repeated up to the most that there could be."""
+    slots = torch.arange(starts.numel() + 1, dtype=torch.int32, device=starts.device)
+    return torch.where(pad(starts.flatten(), (0, 1)), slots, starts.numel()).sort().values

@@ -77,6 +77,8 @@ def check_packing(model: torch.nn.Module) -> PackingReport:
 def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> PackingReport:
     if not packed.outputs:
         raise TypeError("the model returned no floating-point tensor, so there is none to compare")
+    if any(x.isnan().any() for run in alone for x in run.outputs.values()):
+        raise ValueError("the model gives NaN for a document alone, so packing cannot be judged")
     dtypes = {seen.values.dtype for seen in packed.record.values()} | {torch.float32}
     if torch.backends.cuda.matmul.fp32_precision == "tf32" and next(model.parameters()).is_cuda:
         dtypes.add(torch.float16)  # TF32 has as many digits
@@ -110,10 +112,11 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
                 return failure(module, "treats a document in a pack unlike the same one alone")
         return failure("", "treats a document in a pack unlike the same one alone")
 
-    if by_row := [
-        n for n, gap in gaps.items() if gap is None and packed.outputs[n].shape[:1] == (1,)
-    ]:
-        return failure("", f"gives one {by_row[0]} for the whole row")
+    for name, x in packed.outputs.items():
+        first, second = (run.outputs[name] for run in alone[:2])
+        varies = first.shape == second.shape == x.shape and not torch.equal(first, second)
+        if varies and "loss" not in name:
+            return failure("", f"gives one result for the whole row, as {name!r}")
     if math.isnan(difference):
         raise TypeError(f"none of the model's outputs {list(gaps)} has a value for each token")
     why = (

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from varattn import tracing
 from varattn.hf import model_table, telling
+from varattn.hf.documents import is_numbered
 from varattn.hf.inputs import Inputs, cache_in
 
 _IGNORED = -100  # the label that transformers' losses leave out
@@ -34,19 +35,22 @@ def labels(model: Any, inputs: Inputs, vouched: bool) -> dict[str, Tensor]:
 
     crossing = starts.to(wanted.device) & (wanted != _IGNORED)
     crossing[:, 0] = False
-    text = model.config.get_text_config()
-    known = vouched and model_table.has_upstream_forward(type(model))
-    if not (known and model_table.quirks(text).shifts_labels):
+    shifts = model_table.quirks(model.config.get_text_config()).shifts_labels
+    if not (shifts and vouched and model_table.has_upstream_forward(type(model))):
         # Its labels may have been shifted already, unless they are the tokens themselves.
         if tokens.shape != wanted.shape:
+            telling.warn_if(
+                crossing.any() & shifts,
+                "varattn found a label on a document's first token. If this model shifts its "
+                f"labels, the document before learns to predict it. {_CURE}",
+            )
             return {}
         crossing = crossing & ((wanted == tokens.to(wanted.device)) | (wanted == _IGNORED)).all()
-    if given.get("num_items_in_batch") is not None:
-        telling.warn_if(
-            crossing.any(),
-            "varattn ignores labels that make a document predict the next one's first token, but "
-            f"num_items_in_batch may count them, which would shrink the loss. {_CURE}",
-        )
+    telling.warn_if(
+        crossing.any(),
+        "varattn ignores labels that make a document predict the next one's first token, but a "
+        f"trainer that counts labels itself still counts them, which shrinks the loss. {_CURE}",
+    )
     return {"labels": wanted.masked_fill(crossing, _IGNORED)}
 
 
@@ -89,14 +93,14 @@ def position_ids(model: Any, inputs: Inputs, names: tuple[str, ...]) -> dict[str
         return {}
 
     # Most masks are only padding, and then the model must keep the ids that it would make itself.
-    numbered = (numbers > 1).any()
+    numbered = is_numbered(numbers)
     known = telling.peek(numbered)
     if known is None and cache is None and model_table.counts_positions_from_zero(model):
         known = True  # for a plain mask, the ids below are 0, 1, 2...
     elif known is None and tracing.values_are_known(numbered):
         known = bool(numbered.cpu())  # a padded batch waits for the device in any case
         if not known:  # so that an inner model does not read it again
-            inputs.documents = inputs.documents._replace(mask_numbers=None)
+            inputs.documents = inputs.documents.changed(mask_numbers=None)
     elif known is None:
         telling.raise_if(
             numbered,

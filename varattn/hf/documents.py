@@ -30,6 +30,10 @@ class Documents(NamedTuple):
     def has_a_form(self) -> bool:
         return any(x is not None for x in self.forms)
 
+    def changed(self, **fields: Any) -> "Documents":
+        """`_replace`, whose result Dynamo (torch 2.11) cannot hand on to the next graph."""
+        return Documents(**{**dict(zip(self._fields, self, strict=True)), **fields})
+
     def completed_by(self, other: "Documents") -> "Documents":
         fields: Any = [b if a is None else a for a, b in zip(self, other, strict=True)]
         return Documents(*fields)
@@ -53,9 +57,15 @@ def documents_in(arguments: dict[str, Any]) -> Documents:
         ids = ids[0] if isinstance(ids, Tensor) and ids.ndim == 3 and len(ids) == 4 else None
     mask, numbers = arguments.get("attention_mask"), None
     if isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool:
-        numbers = None if telling.peek((mask > 1).any()) is False else mask
+        numbers = None if telling.peek(is_numbered(mask)) is False else mask
     longest = None if cu_q is None else arguments.get("max_length_q")
     return Documents(cu_q, ids, arguments.get("seq_idx"), numbers, longest)
+
+
+def is_numbered(mask: Tensor) -> Tensor:
+    """Whether some row has two numbers for its real tokens. Any one number just means "real"."""
+    numbers = mask.clamp(min=1)
+    return ((mask > 0) & (numbers != numbers.amax(1, keepdim=True))).any()
 
 
 def _seem_equal(cu_q: Tensor | None, cu_k: Tensor) -> bool:
@@ -76,22 +86,21 @@ def starts_of(
     """
     steps = _Steps(real)
     cu, ids, seq_idx, numbers = documents.forms
+    starts = (steps.slot == 0).expand_as(real)
     # Each form marks the tokens that it says start a document, and those that it says do not.
     claims: dict[str, tuple[Tensor, Tensor]] = {}
     if cu is not None:
-        cu = with_row_starts(cu, len(real), real.shape[1], real.device)
-        slots = torch.arange(real.numel(), dtype=cu.dtype, device=real.device).view_as(real)
-        claims["cu_seq_lens_q"] = steps.changes(
-            "cu_seq_lens_q", torch.searchsorted(cu, slots, right=True)
-        )
+        slots = torch.arange(real.numel(), device=real.device).view_as(real)
+        whole = with_row_starts(cu, len(real), real.shape[1], real.device)
+        new, same = steps.changes("cu_seq_lens_q", torch.searchsorted(whole, slots, right=True))
+        # What follows its last entry is padding, which other forms may fill as they like.
+        inside = slots < cu[-1:].to(real.device, non_blocking=real.is_cuda)
+        starts, claims["cu_seq_lens_q"] = starts | new, (new & inside, same)
     if seq_idx is not None:
         claims["seq_idx"] = steps.changes("seq_idx", seq_idx)
     if numbers is not None:
         new, same = steps.changes("attention_mask", numbers.clamp(min=1))
-        claims["attention_mask"] = (
-            new,
-            same & (numbers > 1).any().to(real.device),
-        )  # all ones say nothing
+        claims["attention_mask"] = new, same & new.any()  # a plain mask says nothing
 
     restarts = None
     if ids is not None:
@@ -100,10 +109,12 @@ def starts_of(
         # Equal ids are one image's tokens, except at the row's lowest id, where documents start.
         lowest = torch.where(real, ids, ids.amax()).amin(1, keepdim=True)
         restarts = falls | ties & (ids == lowest) & ((ids == 0) | (prefix == 0))
-        # Ids that never restart say nothing, as a model makes such ids when it is given none.
-        claims["position_ids"] = falls, steps.follows & (ids > before) & restarts.any()
+        # Equal ids up to the row's end may be padding. And ids that never restart say nothing, as
+        # a model makes such ids when it is given none.
+        body = steps.slot <= torch.where(ids != ids[:, -1:], steps.slot, 0).amax(1, keepdim=True)
+        rises = steps.follows & (ids > before) & (restarts & body).any()
+        claims["position_ids"] = falls & body, rises
 
-    starts = (steps.slot == 0).expand_as(real)
     for new, _ in claims.values():
         starts = starts | new
     for (a, (new_a, same_a)), (b, (new_b, same_b)) in itertools.combinations(claims.items(), 2):
@@ -113,7 +124,7 @@ def starts_of(
             f"{a} and {b} disagree on where this batch's documents start; make them agree, or "
             "give varattn only one of them",
         )
-    if restarts is not None:  # any other form settles a tie
+    if restarts is not None:  # any other form settles a tie, or what may be padding
         for _, same in claims.values():
             restarts = restarts & ~same
         starts = starts | restarts

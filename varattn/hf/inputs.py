@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from varattn.hf import telling
-from varattn.hf.documents import Documents, fits, starts_of
+from varattn.hf.documents import Documents, fits, is_numbered, starts_of
+from varattn.hf.mask_tensor import described_by
 
 _CACHES = ("cache", "past_key_values")
 
@@ -24,7 +25,8 @@ class Inputs:
         """Set `starts` and `packed`, and raise if the forms disagree. It waits for no device."""
         (batch, width), mask = self.tokens.shape[:2], self.given.get("attention_mask")
         real = torch.ones(batch, width, dtype=torch.bool, device=self.tokens.device)
-        documents, prefix = self.documents, 0
+        documents = self.documents
+        prefix: int | Tensor = 0
         if (
             isinstance(mask, Tensor)
             and mask.ndim == 2
@@ -35,18 +37,19 @@ class Inputs:
                 mask[:, -width:].to(real, non_blocking=real.is_cuda),
                 mask.shape[1] - width,
             )
-        elif (
-            mask is not None
-        ):  # under a ready 4-D mask the ids may restart on purpose, as in a tree
-            documents = documents._replace(position_ids=None)
+        elif (described := _described(mask)) is not None and described.queries == width:
+            real, prefix = described.real_queries().to(real.device), described.first_query
+        elif mask is not None:
+            # Under a ready 4-D mask the ids may restart on purpose, as in a tree.
+            documents = documents.changed(position_ids=None)
         if documents.mask_numbers is not None and not fits(documents.mask_numbers, batch, width):
             telling.raise_if(
-                (documents.mask_numbers > 1).any(),
+                is_numbered(documents.mask_numbers),
                 NotImplementedError,
                 "attention_mask numbers documents, but not over this call's tokens alone; varattn "
                 "needs a mask of 0 and 1 when there is a cached prefix",
             )
-            self.documents = self.documents._replace(mask_numbers=None)
+            self.documents = self.documents.changed(mask_numbers=None)
         # Values of another shape are for tokens that the model will add. Its layers check them.
         others = (
             x if x is not None and fits(x, batch, width) else None for x in documents.forms[1:]
@@ -66,6 +69,12 @@ class Inputs:
             real = mask.to(starts, non_blocking=starts.is_cuda)
             starts = starts | real & (real.cumsum(1) == 1) & skip_left_pads
         return slot - (slot * starts).cummax(1).values
+
+
+def _described(mask: Any) -> Any:
+    """The Mask in what `generate` makes for a static cache: one, or one for each kind of layer."""
+    masks = [described_by(x) for x in (mask.values() if isinstance(mask, dict) else [mask])]
+    return masks[0] if masks else None
 
 
 def tokens_in(given: dict[str, Any]) -> Tensor | None:

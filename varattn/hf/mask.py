@@ -38,6 +38,12 @@ class Mask:
         settled = self.documents.cu_seq_lens is not None
         return self.documents if settled else self.documents.completed_by(given)
 
+    def real_queries(self) -> Tensor:
+        """(B, Q): false at padding."""
+        if self.real is None:
+            return torch.ones(self.batch, self.queries, dtype=torch.bool, device=self.device)
+        return self.real[:, torch.arange(self.queries, device=self.device) + self.first_query]
+
     # Under torch.compile the model gets the Mask itself, so it has what models use of a tensor.
     ndim = 4
 

@@ -41,8 +41,8 @@ class Quirks(NamedTuple):
     own_attention: bool = False
     read_at_pads: bool = False  # its users read the outputs at every slot
     shifts_labels: bool = True  # if it generates, each token predicts the next slot's label
-    # Why a packed row of this many tokens may differ from its documents alone, given the config.
-    doubt: Callable[[Any, int], str | None] = lambda config, tokens: None
+    # Why a packed row of this many tokens differs from its documents alone, given the config.
+    fault: Callable[[Any, int], str | None] = lambda config, tokens: None
 
 
 def _esm(config: Any, tokens: int) -> str | None:
@@ -59,9 +59,9 @@ def _llama4(config: Any, tokens: int) -> str | None:
 _USUAL = Quirks()
 _QUIRKS = {
     "clip_text_model": Quirks(read_at_pads=True),  # as diffusion models do
-    "esm": Quirks(doubt=_esm),
+    "esm": Quirks(fault=_esm),
     "git": Quirks(own_attention=True),
-    "llama4_text": Quirks(doubt=_llama4),
+    "llama4_text": Quirks(fault=_llama4),
     "sam_vision_model": Quirks(own_attention=True),
     "whisper": Quirks(shifts_labels=False),
 }
@@ -134,8 +134,8 @@ def may_be_packed(config: Any) -> bool:
     return is_text(config) and not any(getattr(config, x, False) for x in signs)
 
 
-def doubt_about(config: Any, tokens: int, upstream: bool) -> str | None:
-    """Why a packed row of this many tokens may not give what its examples give alone."""
+def doubt_about(config: Any, upstream: bool) -> str | None:
+    """Why a packed row may not give what its examples give alone."""
     kind = config.model_type
     mixers = [x for x in getattr(config, "layer_types", None) or () if x not in _SAFE_LAYERS]
     if mixers:
@@ -145,7 +145,7 @@ def doubt_about(config: Any, tokens: int, upstream: bool) -> str | None:
             f"{kind or 'this model'} is not known to keep documents apart outside attention; it "
             "may mix tokens, or count positions from the start of the row"
         )
-    return quirks(config).doubt(config, tokens)
+    return None
 
 
 def rope_threshold(config: Any) -> int | None:

@@ -125,7 +125,7 @@ def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed 
     if documents.cu_seq_lens is not None:
         cu, most = with_row_starts(documents.cu_seq_lens, batch, queries, device), documents.longest
         if Documents(None, *documents.forms[1:]).has_a_form:
-            starts_of(documents, _real_queries(mask))  # it raises if they disagree
+            starts_of(documents, mask.real_queries())  # it raises if they disagree
     elif not documents.has_a_form and pattern.groups is None and mask.real is None:
         row = torch.arange(batch + 1, dtype=torch.int32, device=device)
         cu, most = row * queries, queries
@@ -177,17 +177,11 @@ def dense_mask(mask: Mask, documents: Documents) -> Dense:
     seen, first = mask.build(), mask.first_query
     if not documents.has_a_form:
         return Dense(seen)
-    starts = starts_of(documents, _real_queries(mask), prefix=first)
+    starts = starts_of(documents, mask.real_queries(), prefix=first)
     require_no_documents_after_a_prefix(starts, first)
     if mask.real is None and documents.position_ids is not None:
         _refuse_cuts_among_images(seen, starts, documents.position_ids)
     return Dense(within_documents(seen, starts))
-
-
-def _real_queries(mask: Mask) -> Tensor:
-    if mask.real is None:
-        return torch.ones(mask.batch, mask.queries, dtype=torch.bool, device=mask.device)
-    return mask.real[:, torch.arange(mask.queries, device=mask.device) + mask.first_query]
 
 
 def _refuse_cuts_among_images(seen: Tensor, starts: Tensor, ids: Tensor) -> None:

@@ -41,6 +41,8 @@ def recorded(model: torch.nn.Module, tokens: int) -> Iterator[Record]:
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                continue
             # Ours come first and last, so that a module answers for its other hooks too.
             before = functools.partial(enter, name)
             hooks.enter_context(

@@ -30,7 +30,11 @@ def _check_choice_and_watch(model: Any, *args: Any, **kwargs: Any) -> str:
 
 def _watch_wrapper(parent: Any, name: str, child: Any) -> None:
     """torch calls this whenever a module is given a child, as a new PEFT wrapper is."""
-    if name == "base_model" and isinstance(parent, adapters.wrapper_classes()):
+    if (
+        name == "base_model"
+        and child is not None
+        and isinstance(parent, adapters.wrapper_classes())
+    ):
         model = adapters.model_in(child)
         if model is not None and batches.is_watched(model):
             batches.watch(parent, model)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from varattn import tracing
 from varattn.backends.boundaries import may_read
@@ -15,6 +16,7 @@ from varattn.hf.model_table import Head
 
 _PAD = "Pad instead of packing: one example a row, with an attention_mask."
 _CHECK = f"varattn.check_packing(model) shows whether its documents stay apart. If not: {_PAD}"
+_ONE_PROMPT = "Generate from one prompt a row."
 _WAS_PACKED = "_varattn_was_packed"  # an attribute that we give a cache
 _AXES = (
     "this model places images on three axes, so it needs position_ids of shape (4, batch, tokens): "
@@ -43,7 +45,7 @@ def refuse_attention_weights(config: Any, asked: bool | None) -> None:
 
 def refusal(model: Any, adapters: list[Any]) -> str | None:
     """Why this model can take no packed batch at all. `adapters` are PEFT's active settings."""
-    if getattr(model.config, "is_encoder_decoder", False):
+    if _has_two_sides(model):
         return "it cannot pair an encoder's documents with a decoder's"
     if any(settings.is_prompt_learning for settings in adapters):
         return "prompt tuning, or a cached prefix, comes once a row and not before each document"
@@ -52,28 +54,28 @@ def refusal(model: Any, adapters: list[Any]) -> str | None:
     return "this head gives one result a row" if pools else None
 
 
-def refuse_if_packed(inputs: Inputs, cause: str) -> None:
-    message, packed = (
-        f"varattn cannot take a packed batch here: {cause}; pad instead",
-        inputs.packed,
-    )
+def refuse_if_packed(model: Any, inputs: Inputs, cause: str) -> None:
+    message = f"varattn cannot take a packed batch here: {cause}; pad instead"
+    packed, (cu, ids, _, _) = inputs.packed, inputs.documents.forms
     if packed is None:
         return
-    # A batch with position ids waits for the device in any case, so it can have a plain error.
-    can_wait = inputs.documents.position_ids is not None and tracing.values_are_known(packed)
-    if inputs.documents.cu_seq_lens is not None or (can_wait and packed):
+    if cu is not None and _has_two_sides(model):  # they would be taken for the decoder's too
+        raise NotImplementedError(message)
+    # A plain error is worth a wait where the batch has one anyway, or is all but sure to be packed.
+    may_wait = ids is not None if cu is None else len(cu) > len(inputs.tokens) + 1
+    if may_wait and tracing.values_are_known(packed) and packed:
         raise NotImplementedError(message)
     telling.raise_if(packed, NotImplementedError, message)
 
 
 def vouches_for(model: Any, upstream: bool, inputs: Inputs) -> bool:
     """Whether its layers are known to keep documents apart. If not, a packed batch warns."""
-    given = inputs.given
-    doubt = model_table.doubt_about(
-        model.config.get_text_config(), inputs.tokens.shape[1], upstream
-    )
-    if doubt is not None:
+    given, config = inputs.given, model.config.get_text_config()
+    if (doubt := model_table.doubt_about(config, upstream)) is not None:
         _warn(inputs.packed, doubt, _CHECK)
+        return False
+    if (fault := model_table.quirks(config).fault(config, inputs.tokens.shape[1])) is not None:
+        _warn(inputs.packed, fault)
         return False
     ids = given.get("position_ids")
     if not isinstance(ids, Tensor) or not _needs_axes(model, given, ids, inputs.documents):
@@ -90,6 +92,9 @@ def warn_of_what_acts_by_row(model: Any, adapters: list[Any], inputs: Inputs) ->
         return
     if head_of(model) is Head.OVER_POSITIONS:
         _warn_of_spans(packed)
+    kept = inputs.given.get("logits_to_keep")
+    if isinstance(kept, int) and kept == 1:  # as `generate` asks
+        _warn(packed, "it gives only each row's last logits, as for generating", _ONE_PROMPT)
     for settings in adapters:
         if (fault := model_table.adapter_fault(settings)) is not None:
             _warn(packed, fault)
@@ -114,17 +119,22 @@ def warn_of_what_acts_by_row(model: Any, adapters: list[Any], inputs: Inputs) ->
         )
 
 
-def look_at_outputs(inputs: Inputs, output: Any) -> None:
+def look_at_outputs(model: Any, inputs: Inputs, output: Any) -> None:
     """Warn of a result that is one for each row, whatever class made it."""
-    if inputs.packed is None:
+    if inputs.packed is None or output is None:
         return
-    rows, width = inputs.tokens.shape[:2]
-    for name, x in named_results(output):
+    head, results = head_of(model), _named_results(output)
+    for _, x in results:
         if isinstance(x, transformers.Cache) and tracing.values_are_known():
             setattr(x, _WAS_PACKED, inputs.packed)
-        elif name == "start_logits":
+    if head is Head.PER_TOKEN and model_table.has_upstream_forward(type(model)):
+        return
+    tensors = [(name, x) for name, x in results if isinstance(x, Tensor) and x.is_floating_point()]
+    only_a_loss = head is Head.PER_ROW and all(x.ndim == 0 for _, x in tensors)
+    for name, x in tensors:
+        if name == "start_logits":
             _warn_of_spans(inputs.packed)
-        elif _is_one_a_row(x, rows, width) and "loss" not in name:
+        elif only_a_loss or _is_one_a_row(name, x, inputs.tokens):
             _warn(
                 inputs.packed,
                 f"its {name} has one result for each row, not for each document",
@@ -138,11 +148,11 @@ def warn_of_a_packed_cache(cache: Any) -> None:
         _warn(
             packed & (cache.get_seq_length() > 0),
             "its cache holds several documents in a row, and new tokens see them all",
-            "Generate from one prompt a row.",
+            _ONE_PROMPT,
         )
 
 
-def named_results(output: Any) -> list[tuple[str, Any]]:
+def _named_results(output: Any) -> list[tuple[str, Any]]:
     if isinstance(output, dict):
         return [(str(name), x) for name, x in output.items()]
     if isinstance(output, (tuple, list)):
@@ -185,10 +195,19 @@ def _warn_of_spans(packed: Tensor) -> None:
     _warn(packed, "its head picks one span for each row, by a softmax over all the documents")
 
 
-def _is_one_a_row(x: Any, rows: int, width: int) -> bool:
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim == 0 or len(x) != rows:
+def _is_one_a_row(name: str, x: Tensor, tokens: Tensor) -> bool:
+    """(rows), (rows, n) or (rows, 1, n), where n does not count tokens or next-token labels."""
+    # `statically_known_true` keeps torch.export from tying a length to the size of a model.
+    rows, width = tokens.shape[:2]
+    if x.ndim == 0 or "loss" in name or not statically_known_true(x.shape[0] == rows):
         return False
-    return x.ndim == 1 or (x.ndim == 2 and x.shape[1] != width)
+    if x.ndim == 2 and "pool" not in name:
+        return not any(statically_known_true(x.shape[1] == n) for n in (width, width - 1))
+    return all(statically_known_true(size == 1) for size in x.shape[1:-1])
+
+
+def _has_two_sides(model: Any) -> bool:
+    return getattr(model.config, "is_encoder_decoder", False)
 
 
 def _has_neftune(model: Any) -> bool:

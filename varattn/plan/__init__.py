@@ -77,6 +77,7 @@ class Plan:
         numbers = (scale, 0.0, 0.0, False)
         ready_call = self._prepare(q, k, v, None, None, numbers)
         if ready_call is None:
+            dispatched.leave_torch_func_to_eager()
             call = describe_call(self._batch, q, k, v, softmax_scale=scale)
             return ops.run_and_save(ctx, call, None)[0]
         return ops.run_and_save(ctx, *ready_call)[0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from varattn import ops, tracing
+from varattn import internals, ops, tracing
 from varattn.backends.call import INDEX_FIELDS, Batch
 from varattn.plan.describe import describe_call
 
@@ -55,20 +55,32 @@ def attend(
     return DispatchedVarlenAttention.apply(*tensors, batch[INDEX_FIELDS:], numbers)
 
 
+def leave_torch_func_to_eager() -> None:
+    """Dynamo (torch 2.11) skips `VarlenAttention.apply`, which is what serves `torch.func.grad`."""
+    if not tracing.under_torch_func() and "Grad" in internals.active_transforms():
+        internals.break_graph("VarlenAttention runs eagerly under torch.func.grad")
+
+
 def _unchanged(tensors: list[Any], numbers: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
     return tensors, numbers
 
 
 def _for_dynamo(tensors: list[Any], numbers: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
-    """Works around three ways in which Dynamo (torch 2.11 to 2.14) mishandles a Function."""
+    """Works around the ways in which Dynamo (torch 2.11 to 2.14) mishandles a Function."""
     distinct: list[Any] = []
+    transforms = internals.active_transforms()
     for x in tensors:
         if isinstance(x, Tensor):
             # It gives a tangent of zero where an eager Function raises.
             if forward_ad.unpack_dual(x).tangent is not None:
                 ops.refuse_forward_mode()
-            # It refuses one tensor passed twice.
-            x = x.view_as(x) if any(x is earlier for earlier in distinct) else x
+            # It fails on one under vmap that needs a gradient, where it could break the graph.
+            needs_gradient = "Grad" in transforms or (x.requires_grad and torch.is_grad_enabled())
+            if needs_gradient and "Vmap" in transforms:
+                internals.break_graph("varattn takes gradients under vmap eagerly")
+            # It refuses one tensor passed twice, and misses that `grad`'s input needs a gradient.
+            if "Grad" in transforms or any(x is earlier for earlier in distinct):
+                x = x.view_as(x)
         distinct.append(x)
     # It fails on a dynamic float that two Functions share, unless the graph has used it before.
     return distinct, tuple(x + 0.0 if isinstance(x, float) else x for x in numbers)

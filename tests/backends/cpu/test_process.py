@@ -109,10 +109,13 @@ def test_a_signal_stops_a_pass_part_way(threads, count, backward):
     if backward:
         run = functools.partial(cpu.prepare_backward(call, upstream), call, upstream, grads)
 
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    def handler(*_, tiny=1e-300):
+        raise KeyboardInterrupt(tiny * 1e-10)  # the kernel's own mode would flush this to 0
+
+    before = signal.signal(signal.SIGALRM, handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.02)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt, match="1e-310"):
             run()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
