@@ -91,7 +91,7 @@ def starts_of(
     claims: dict[str, tuple[Tensor, Tensor]] = {}
     if cu is not None:
         slots = torch.arange(real.numel(), device=real.device).view_as(real)
-        whole = with_row_starts(cu, len(real), real.shape[1], real.device)
+        whole = with_row_starts(cu, len(real), real.shape[1], real.device).contiguous()
         new, same = steps.changes("cu_seq_lens_q", torch.searchsorted(whole, slots, right=True))
         # What follows its last entry is padding, which other forms may fill as they like.
         inside = slots < cu[-1:].to(real.device, non_blocking=real.is_cuda)
