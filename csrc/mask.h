@@ -28,7 +28,14 @@ VARATTN_INLINE Range slot_of(const Side& side, int b) {
   return {boundary(side, b), greater(boundary(side, b), boundary(side, b + 1))};
 }
 
-// Those of them that it uses.
+// The same, where the tokens before the first boundary are sequence -1, and those after the last
+// are sequence `sequences`.
+VARATTN_INLINE Range any_slot(const Side& side, int sequences, int b) {
+  if (b < 0) return {0, boundary(side, 0)};
+  return b < sequences ? slot_of(side, b) : Range{boundary(side, sequences), side.tokens};
+}
+
+// The tokens of its slot that sequence b uses.
 VARATTN_INLINE Range tokens_of(const Side& side, int b) {
   const Range slot = slot_of(side, b);
   return side.used ? Range{slot.begin, slot.begin + clamp(side.used[b], 0, slot.size())} : slot;

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-BACKENDS = ("triton", "cuda", "cpu", "torch")
+from varattn.backends.hopper.variants import HEAD_SIZES, MAX_GROUP
+
+BACKENDS = ("triton", "cuda", "hopper", "cpu", "torch")
 TARGETS = (*BACKENDS, "cuda-turing")  # the CUDA kernel has other code for sm_75
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -26,10 +28,21 @@ class Target(NamedTuple):
     def dtype(self, wanted=torch.float32):
         """The nearest that this target has."""
         lacking = wanted == torch.float32 or (self.turing and wanted == torch.bfloat16)
-        return torch.float16 if self.backend == "cuda" and lacking else wanted
+        return torch.float16 if self.backend in ("cuda", "hopper") and lacking else wanted
 
     def fitted(self, case):
         """The nearest case that this target runs."""
+        if self.backend == "hopper":
+            heads, kv_heads = case.heads
+            return dataclasses.replace(
+                case,
+                size=next((x for x in HEAD_SIZES if x >= case.size), case.size),
+                value_size=None,
+                dtype=self.dtype(case.dtype),
+                heads=(min(heads, MAX_GROUP * kv_heads), kv_heads),
+                alibi=None,
+                options={name: x for name, x in case.options.items() if name != "dropout_p"},
+            )
         if self.backend != "cuda":
             return case
         size, value_size = min(case.size, 128), case.value_size and min(case.value_size, 128)
@@ -51,8 +64,8 @@ def target_named(name, long=False):
             driver.active(emulator.EmulatingDriver("sm_80")) if long else interpreter.interpreted()
         ):
             yield target
-    elif backend == "cuda":
-        with _cuda_ready(target) as ready:
+    elif backend in ("cuda", "hopper"):
+        with (_cuda_ready if backend == "cuda" else _hopper_ready)(target) as ready:
             yield ready
     else:
         yield target
@@ -72,6 +85,19 @@ def _cuda_ready(target):
     else:
         with as_ptx(75) if target.turing else contextlib.nullcontext():
             yield target
+
+
+@contextlib.contextmanager
+def _hopper_ready(target):
+    from tools.gpusim.cuda_driver import CudaDriver, attached
+
+    if not HAS_GPU:  # with few multiprocessors, a block takes several items
+        with attached(CudaDriver("sm_90", multiprocessors=5)) as stand_in:
+            yield target._replace(stand_in=stand_in)
+    elif torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100 or H200")
+    else:
+        yield target
 
 
 @contextlib.contextmanager

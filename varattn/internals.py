@@ -37,6 +37,11 @@ def has_values(x: Tensor) -> bool:
     return not (x.is_meta or torch._subclasses.fake_tensor.is_fake(x))
 
 
+def edit_count(x: Tensor) -> int:
+    """How often torch has written to it in place. An inference tensor has no count, so 0."""
+    return 0 if x.is_inference() else x._version
+
+
 def is_mapped(x: Tensor) -> bool:
     """Whether `torch.vmap` maps over it, in which case Python cannot read it."""
     functorch = torch._C._functorch

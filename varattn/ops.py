@@ -15,7 +15,7 @@ from torch import Tensor
 from varattn import tracing, vmap
 from varattn.backends.boundaries import may_read, read_sequences
 from varattn.backends.call import TENSOR_FIELDS, Call, Gradients, Outputs, Upstream
-from varattn.backends.launch import Launch, launch_for
+from varattn.backends.launch import AnyLaunch, Launch, launch_for
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
@@ -39,7 +39,7 @@ class PlannedVarlenAttention(torch.autograd.Function):
         v: Tensor,
         sinks: Tensor | None,
         call: Call,
-        launch: Launch,
+        launch: AnyLaunch,
         return_lse: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
         out, lse = run_and_save(ctx, call, launch)
@@ -51,14 +51,14 @@ class PlannedVarlenAttention(torch.autograd.Function):
         return dq, dk, dv, dsinks, None, None, None
 
 
-def attend(call: Call, launch: Launch, return_lse: bool) -> Any:
+def attend(call: Call, launch: AnyLaunch, return_lse: bool) -> Any:
     """Differentiable attention that launches its kernels itself."""
     return PlannedVarlenAttention.apply(
         call.q, call.k, call.v, call.sinks, call, launch, return_lse
     )
 
 
-def run_and_save(ctx: Any, call: Call, launch: Launch | None) -> tuple[Tensor, Tensor]:
+def run_and_save(ctx: Any, call: Call, launch: AnyLaunch | None) -> tuple[Tensor, Tensor]:
     """A Function's forward, giving the output and the LSE. With no launch, it calls the op."""
     if launch is None:
         out, lse, stats = forward(*call)

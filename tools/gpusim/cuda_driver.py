@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import random
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,11 +24,14 @@ from tools.gpusim import fresh_launches
 from tools.gpusim.driver import CARDS
 from tools.gpusim.memory import Bounds
 from tools.gpusim.ptx import parsed, run_grid
+from tools.gpusim.tensor_map import TensorMap
 from varattn.backends.cuda import compiler, driver, launch, placement
 
 OK = CUresult.CUDA_SUCCESS
 _RELAXED = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _MOST_STATIC_SHARED = 48 * 1024
+_DYNAMIC_SHARED_LIMIT = real.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_TYPES_OF_16_BITS = [x for x in real.CUtensorMapDataType if x.name.endswith("16")]
 Answer = tuple[Any, ...]  # a return code and then the results, as NVIDIA's bindings give them
 
 
@@ -55,11 +59,16 @@ class _Thread(threading.local):
 class CudaDriver:
     """Two cards of one kind. Device i's context is i + 1. It runs PTX, and only notes a cubin."""
 
-    CUdevice_attribute, CUstreamCaptureMode = real.CUdevice_attribute, real.CUstreamCaptureMode
+    def __getattr__(self, name: str) -> Any:
+        """The bindings' types and constants, but none of their functions."""
+        if not name.startswith(("CU", "cuuint")):
+            raise AttributeError(name)
+        return getattr(real, name)
 
     def __init__(self, arch: str, multiprocessors: int | None = None) -> None:
         self.arch = int(arch[3:])
         self.multiprocessors = multiprocessors or CARDS[arch][1]
+        self.most_shared = CARDS[arch][0]
         self.thread, self.started = _Thread(), False
         self.modules: list[tuple[bytes, int]] = []
         self.kernels: list[Kernel] = []
@@ -68,6 +77,9 @@ class CudaDriver:
         self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._device, self.streams = 0, [0, 0]  # where torch would have its tensors and its work
         self.graph: list[Callable[[], None]] | None = None  # a list while a graph is captured
+        self._graphs: list[Any] = []
+        self.shared_limits: dict[int, int] = {}  # of dynamic shared memory, by kernel
+        self.order: random.Random | None = None  # of the warpgroups
         self.edit: Callable[[str, str], str] = lambda name, ptx: ptx  # for planting faults
         self.choose_blocks: Callable[[int], Sequence[int] | None] = lambda count: None
 
@@ -133,6 +145,47 @@ class CudaDriver:
         self.kernels.append(Kernel(name.decode(), image, context))
         return OK, len(self.kernels)
 
+    def cuFuncSetAttribute(self, handle: int, attribute: Any, value: int) -> Answer:
+        if attribute != _DYNAMIC_SHARED_LIMIT or value > self.most_shared:
+            return (CUresult.CUDA_ERROR_INVALID_VALUE,)
+        self.shared_limits[handle] = value
+        return (OK,)
+
+    def cuStreamGetCaptureInfo(self, stream: int) -> Answer:
+        """A capture's number is the id of its list, which is kept so that none comes twice."""
+        if self.graph is None:
+            return OK, real.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE, 0
+        self._graphs.append(self.graph)
+        return OK, real.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE, id(self.graph)
+
+    def cuTensorMapEncodeTiled(
+        self,
+        dtype: int,
+        rank: int,
+        address: int,
+        shape: Sequence[Any],
+        strides: Sequence[Any],
+        box: Sequence[Any],
+        steps: Sequence[Any],
+        interleave: int,
+        swizzle: int,
+        promotion: int,
+        fill: int,
+    ) -> Answer:
+        """It knows maps of 16-bit elements that skip none, with zeros out of bounds."""
+        if not self.context:
+            return CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        if dtype not in _TYPES_OF_16_BITS or interleave or fill or {*map(int, steps[:rank])} != {1}:
+            return CUresult.CUDA_ERROR_NOT_SUPPORTED, None
+        axes = ([*map(int, x)] for x in (shape[:rank], strides[: rank - 1], box[:rank]))
+        shape, strides, box = axes
+        tensor_map = TensorMap(address, 2, shape, strides, box, (0, 32, 64, 128)[swizzle])
+        if self.arch < 90 or tensor_map.broken_rule():
+            return CUresult.CUDA_ERROR_INVALID_VALUE, None
+        encoded = real.CUtensorMap()
+        ctypes.memmove(encoded.getPtr(), tensor_map.encoded(), 128)
+        return OK, encoded
+
     def cuLaunchKernel(
         self,
         handle: int,
@@ -160,12 +213,13 @@ class CudaDriver:
 
         ptx = self.edit(kernel.name, kernel.image.rstrip(b"\0").decode())
         program = parsed(ptx)
-        if threads > program.most_threads or program.shared_bytes + shared > _MOST_STATIC_SHARED:
+        room = self.shared_limits.get(handle, _MOST_STATIC_SHARED - program.shared_bytes)
+        if threads > program.most_threads or shared > room:
             return (CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,)
         pointers = (ctypes.c_void_p * len(program.parameters)).from_address(arguments)
         values = list(map(ctypes.string_at, pointers, program.parameters.values()))
         job = (ptx, note.grid, threads, shared, values, self._bounds(b"".join(values)), counts)
-        work = functools.partial(run_grid, *job, self.choose_blocks(x * y))
+        work = functools.partial(run_grid, *job, self.choose_blocks(x * y), order=self.order)
         if self.graph is None:
             work()
         else:
@@ -205,6 +259,7 @@ def in_place_of_the_driver(stand_in: CudaDriver, api: Any = None) -> Iterator[No
         mock.patch.multiple(
             placement,
             on_nvidia=lambda x: x.is_cpu,
+            card_name=lambda x: f"a stand-in for sm_{stand_in.arch}",
             device_index=lambda x: stand_in.device,
             current_stream=lambda index: stand_in.streams[index],
         ),

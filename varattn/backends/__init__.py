@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from varattn import internals
-from varattn.backends import cpu, cuda, portable, triton
+from varattn.backends import cpu, cuda, hopper, portable, triton
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
+from varattn.backends.hopper import proven
 
 
 class Backend(Protocol):
@@ -23,7 +24,14 @@ class Backend(Protocol):
         """The same for the backward."""
 
 
-BACKENDS: dict[str, Backend] = {"triton": triton, "cuda": cuda, "cpu": cpu, "torch": portable}
+BACKENDS: dict[str, Backend] = {
+    "triton": triton,
+    "cuda": cuda,
+    "hopper": hopper,
+    "cpu": cpu,
+    "torch": portable,
+}
+USE_A_MEMO = (hopper,)
 
 default_name = internals.environment_variable("VARATTN_BACKEND")
 _warned: set[str] = set()
@@ -35,6 +43,8 @@ def choose(call: Call, default: str) -> Backend:
         return _named("backend", call.backend, call)
     if default:
         return _named("VARATTN_BACKEND", default, call)
+    if proven.covers(call) and hopper.why_not(call) is None:
+        return hopper
 
     passed_over = ""
     for name in kernels_for(call.q):
@@ -76,7 +86,9 @@ def _kernels_for_gpu(index: int) -> tuple[str, ...]:
 
 def _named(source: str, name: str, call: Call) -> Backend:
     if name not in BACKENDS:
-        raise ValueError(f"{source} is {name!r}; it must be 'triton', 'cuda', 'cpu' or 'torch'")
+        raise ValueError(
+            f"{source} is {name!r}; it must be 'triton', 'cuda', 'hopper', 'cpu' or 'torch'"
+        )
     reason = BACKENDS[name].why_not(call)
     if reason is not None:
         raise ValueError(f"{source} is {name!r}, which cannot run this call: {reason}")

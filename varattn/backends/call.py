@@ -1,7 +1,7 @@
 """The description of one attention call: all that passes between the ops and a backend."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -148,7 +148,11 @@ class Allocator:
         )
 
 
-# A backend's passes. Each writes every element of its last argument.
+# Where a backend keeps what it works out once for all of a plan's calls.
+Memo = dict[Hashable, Any]
+
+# A backend's passes. Each writes every element of its last argument here. Those of a backend in
+# `backends.USE_A_MEMO` also take a plan's Memo after that.
 ForwardPass = Callable[[Call, Outputs], None]
 BackwardPass = Callable[[Call, Upstream, Gradients], None]
 

@@ -1,7 +1,7 @@
 """A call made ready: its backend is chosen and each pass prepared, so a repeat only launches."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from varattn import backends
 from varattn.backends.call import (
     LOG2_E,
     TENSOR_FIELDS,
+    UNBOUNDED,
     Allocator,
     BackwardPass,
     Call,
     ForwardPass,
+    Memo,
     Outputs,
     Upstream,
     check_sizes,
@@ -23,7 +25,7 @@ from varattn.backends.call import (
 # Launches by all that they depend on. They hold no tensor, so plans of equal shapes share them.
 ready: dict[Hashable, "Launch"] = {}
 _MOST_READY = 256  # most batches bring new lengths, and so new keys
-_chosen: dict[Hashable, backends.Backend] = {}  # by all that `why_not` looks at
+_chosen: dict[Hashable, backends.Backend] = {}  # by all that the choice looks at
 
 
 def layout(x: Any) -> Hashable:
@@ -34,8 +36,12 @@ def layout(x: Any) -> Hashable:
 def make_ready(key: Hashable, call: Call, default_backend: str) -> "Launch":
     """A new launch for this call, kept in `ready` for later calls with the same key."""
     check_sizes(call)
-    q = call.q
-    kind = (q.device, q.dtype, q.shape[1:], call.v.shape[2], call.backend, default_backend)
+    q, v = call.q, call.v
+    kind = (
+        q.device, q.dtype, q.shape[1:], v.shape[1:], call.backend, default_backend,
+        q.shape[0] == v.shape[0], call.left == UNBOUNDED, call.right == 0, call.softcap == 0,
+        call.slopes is None, call.dropout_p == 0,
+    )  # fmt: skip
     if kind not in _chosen:
         _chosen[kind] = backends.choose(call, default_backend)
     if len(ready) >= _MOST_READY:
@@ -61,24 +67,30 @@ class Launch:
     """Runs calls that have the scalars and the tensor layouts of the one that it was made for."""
 
     def __init__(self, call: Call, backend: backends.Backend) -> None:
-        self.backend = backend
+        self.backend, self.uses_a_memo = backend, backend in backends.USE_A_MEMO
         self.scalars: tuple[Any, ...] = call[TENSOR_FIELDS:]
         self._rescales = call.scale <= 0 or call.slopes is not None or call.sinks is not None
         self._allocate = Allocator(call)
         self._forward: ForwardPass | None = None
         self._backwards: dict[Hashable, BackwardPass] = {}
 
-    def forward(self, call: Call) -> Outputs:
+    def forward(self, call: Call, *memo: Memo) -> Outputs:
         if self._rescales:
             call = _in_units_of_qk(call)
         if self._forward is None:
             self._forward = self.backend.prepare_forward(call)
         outputs = self._allocate.outputs(call.q)
-        self._forward(call, outputs)
+        self._forward(call, outputs, *memo)
         return outputs
 
     def backward(
-        self, given: Call, dout: Tensor, dlse: Tensor | None, out: Tensor, stats: Tensor
+        self,
+        given: Call,
+        dout: Tensor,
+        dlse: Tensor | None,
+        out: Tensor,
+        stats: Tensor,
+        *memo: Memo,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of q, k, v and the sinks."""
         call = _in_units_of_qk(given) if self._rescales else given
@@ -96,13 +108,31 @@ class Launch:
         if run is None:
             run = self._backwards[key] = self.backend.prepare_backward(call, upstream)
         grads = self._allocate.gradients(q)
-        run(call, upstream, grads)
+        run(call, upstream, grads, *memo)
         dq, dk, dv, delta = grads
         if given.scale <= 0:
             dq.mul_(-1 if given.scale else 0)
         if call.sinks is None:
             return dq, dk, dv, None
         return dq, dk, dv, _sink_gradient(call, call.sinks, stats, delta)
+
+
+class LaunchWithMemo(NamedTuple):
+    """A launch as one plan runs it. Autograd keeps this, so the backward finds the memo too."""
+
+    launch: Launch
+    memo: Memo
+
+    def forward(self, call: Call) -> Outputs:
+        return self.launch.forward(call, self.memo)
+
+    def backward(
+        self, given: Call, dout: Tensor, dlse: Tensor | None, out: Tensor, stats: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        return self.launch.backward(given, dout, dlse, out, stats, self.memo)
+
+
+AnyLaunch = Launch | LaunchWithMemo
 
 
 def _in_units_of_qk(call: Call) -> Call:

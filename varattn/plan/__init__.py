@@ -8,8 +8,8 @@ from torch.backends.cuda import matmul
 
 from varattn import backends, ops, tracing
 from varattn.backends.boundaries import may_read
-from varattn.backends.call import INDEX_FIELDS, Call, check_batch_sizes
-from varattn.backends.launch import Launch, layout, make_ready, ready
+from varattn.backends.call import INDEX_FIELDS, Call, Memo, check_batch_sizes
+from varattn.backends.launch import AnyLaunch, LaunchWithMemo, layout, make_ready, ready
 from varattn.plan import dispatched
 from varattn.plan.boundaries import CheckedBoundaries
 from varattn.plan.checks import NO_WINDOW
@@ -91,12 +91,13 @@ class Plan:
             self._boundaries = CheckedBoundaries(batch)
         # Building a device and its name would take longer than all of the checks above.
         self._device_type = "cuda" if cu_q.is_cuda else "cpu" if cu_q.is_cpu else cu_q.device.type
+        self._memo: Memo = {}
         self._settings = (backends.default_name(), batch[INDEX_FIELDS:])
         return self._settings
 
     def _prepare(
         self, q: Any, k: Any, v: Any, slopes: Any, sinks: Any, numbers: tuple[Any, ...]
-    ) -> tuple[Call, Launch] | None:
+    ) -> tuple[Call, AnyLaunch] | None:
         """One layer's checked arguments and their launch; None if the dispatcher must run them."""
         batch = self._batch
         cu_q, cu_k, used_q, used_k, _, _, _, _, _ = batch
@@ -133,4 +134,4 @@ class Plan:
             call = Call(q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *launch.scalars)
         if self._boundaries is not None:
             call = self._boundaries.checked(call)
-        return call, launch
+        return call, LaunchWithMemo(launch, self._memo) if launch.uses_a_memo else launch

@@ -3,8 +3,8 @@
 // It works on the transposed score matrix, with a key in each row and a query in each column, so
 // P' and dS' come out of the products ready to be the left operands of the next.
 // The grid's second axis splits the queries. Split i writes head i * Hkv + kv_head of a workspace.
-#include "pipeline.cuh"
-#include "scores.cuh"
+#include "mma_sync/pipeline.cuh"
+#include "mma_sync/scores.cuh"
 
 using namespace varattn;
 

@@ -1,7 +1,7 @@
 // The backward's first kernel: delta and dQ for one tile of rows.
 //   delta = dO.O - dLSE    dP = dO V'    dS = P (dP - delta)    dQ = dS K
-#include "pipeline.cuh"
-#include "scores.cuh"
+#include "mma_sync/pipeline.cuh"
+#include "mma_sync/scores.cuh"
 
 using namespace varattn;
 

@@ -1,35 +1,12 @@
 // A warp's matrices in registers, a block's tiles in shared memory, and the products between them.
 #pragma once
 
-#include "ptx.cuh"
+#include "mma_sync/ptx.cuh"
 
 namespace varattn {
 
-using ptx::Chunk;
-using ptx::Shared;
-
-VARATTN_INLINE float infinity() { return __uint_as_float(0x7F800000); }
-
-VARATTN_INLINE int lane() { return threadIdx.x % kWarpSize; }
-
-// The shuffle tells the compiler that a branch on this never splits a warp.
-VARATTN_INLINE int warp() { return __shfl_sync(ptx::kAllLanes, threadIdx.x / kWarpSize, 0); }
-
 // A lane holds a part of kLaneRows rows, which it shares with the other three of its quad.
 constexpr int kLaneRows = kWarpRows / 8;
-VARATTN_INLINE int row_in_warp(int i) { return 8 * i + lane() / 4; }
-VARATTN_INLINE int column_in_row(int j) { return j / 2 * 8 + j % 2 + lane() % 4 * 2; }
-VARATTN_INLINE bool leads_quad() { return lane() % 4 == 0; }
-
-VARATTN_INLINE float quad_sum(float x) {
-  x += __shfl_xor_sync(ptx::kAllLanes, x, 1);
-  return x + __shfl_xor_sync(ptx::kAllLanes, x, 2);
-}
-
-VARATTN_INLINE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 2));
-}
 
 // Rows of 16-bit elements in shared memory, in slabs that are 8 chunks wide. Neither a row nor a
 // column of chunks meets a bank twice: either each row has one chunk of padding, or else chunk c

@@ -1,6 +1,6 @@
 // The forward kernel: a block walks the keys for one tile of rows, with an online softmax.
-#include "pipeline.cuh"
-#include "scores.cuh"
+#include "mma_sync/pipeline.cuh"
+#include "mma_sync/scores.cuh"
 
 using namespace varattn;
 

@@ -1,7 +1,7 @@
 // Brings the next step's rows into shared memory while this step's are used.
 #pragma once
 
-#include "transfers.cuh"
+#include "mma_sync/transfers.cuh"
 
 namespace varattn {
 

@@ -1,61 +1,13 @@
-// All inline PTX, and all that differs between Turing and later chips.
-// NVRTC may have no headers, so 16-bit floats travel as bits.
+// The inline PTX of the mma.sync kernels, with what differs between Turing and later chips.
 #pragma once
 
-#include "params.h"
-#include "variant.cuh"
-
-#if VARATTN_BFLOAT && defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-#error "bfloat16 needs sm_80 or newer"
-#endif
-
-#if VARATTN_BFLOAT
-#define VARATTN_HALF "bf16"
-#else
-#define VARATTN_HALF "f16"
-#endif
+#include "mma_sync/variant.cuh"
 
 namespace varattn::ptx {
-
-using Pair = unsigned;    // two 16-bit floats, the first in the low half
-using Shared = unsigned;  // an address in shared memory
-
-// 16 bytes: eight elements of a row, or a lane's share of a 16 x 16 matrix.
-struct Chunk {
-  Pair x, y, z, w;
-};
-
-constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 // Returns x through a shuffle, which the compiler cannot hoist out of a loop. Values derived from
 // it are then recomputed where they are needed, and hold no registers for the rest of the loop.
 VARATTN_INLINE int pinned(int x) { return __shfl_sync(kAllLanes, x, 0); }
-
-VARATTN_INLINE float exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-VARATTN_INLINE Pair pack(float first, float second) {
-  Pair pair;
-#if __CUDA_ARCH__ >= 800
-  asm("cvt.rn." VARATTN_HALF "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-#else
-  asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2;"
-      "  mov.b32 %0, {low, high}; }"
-      : "=r"(pair)
-      : "f"(first), "f"(second));
-#endif
-  return pair;
-}
-
-// The element in a pair's low half.
-VARATTN_INLINE float widen(Pair pair) {
-  if (kBfloat) return __uint_as_float(pair << 16);
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<unsigned short>(pair)));
-  return x;
-}
 
 // c (16 x 8) += a (16 x 16) b (16 x 8), by the whole warp.
 VARATTN_INLINE void multiply_add(float (&c)[4], Chunk a, Pair b_top, Pair b_bottom) {
@@ -72,16 +24,6 @@ VARATTN_INLINE void multiply_add(float (&c)[4], Chunk a, Pair b_top, Pair b_bott
         : "r"(right ? a.z : a.x), "r"(right ? a.w : a.y), "r"(right ? b_bottom : b_top));
   }
 #endif
-}
-
-// Four 8 x 8 matrices. Lanes 8i to 8i + 7 each give the address of one row of matrix i.
-VARATTN_INLINE Chunk load_matrices(Shared row) {
-  Chunk c;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w)
-               : "r"(row)
-               : "memory");
-  return c;
 }
 
 VARATTN_INLINE Chunk load_transposed_matrices(Shared row) {
@@ -108,22 +50,6 @@ VARATTN_INLINE void store_global(void* to, Chunk c, bool wanted) {
                "  @wanted st.global.v4.b32 [%4], {%0, %1, %2, %3}; }"
                :
                : "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w), "l"(to), "r"(int(wanted))
-               : "memory");
-}
-
-VARATTN_INLINE Chunk load_shared(Shared from) {
-  Chunk c;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w)
-               : "r"(from)
-               : "memory");
-  return c;
-}
-
-VARATTN_INLINE void store_shared(Shared to, Chunk c) {
-  asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};"
-               :
-               : "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w), "r"(to)
                : "memory");
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mask.h"
-#include "transfers.cuh"
+#include "mma_sync/transfers.cuh"
 
 namespace varattn {
 
@@ -25,8 +25,8 @@ class Tile {
   Range walk;    // the columns that any row of the block sees
 
   // Sequence b's first block is number cu[b] * G / kBlockRows + b + 1. That rises strictly and
-  // leaves room for all its tiles, so the grid follows from shapes alone. The tokens before the
-  // first boundary are sequence -1, and those after the last are sequence p.sequences.
+  // leaves room for all its tiles, so the grid follows from shapes alone. Unused tokens count
+  // as two more sequences, as in `any_slot`.
   VARATTN_INLINE explicit Tile(const Params& p) {
     const Side& side = kByQueries ? p.queries : p.keys;
     kv_head = blockIdx.x % p.kv_heads;
@@ -34,7 +34,8 @@ class Tile {
     sequence = find_sequence(side, p.sequences, block);
 
     const bool real = sequence >= 0 && sequence < p.sequences;
-    const Range queries = any_slot(p.queries, p.sequences), keys = any_slot(p.keys, p.sequences);
+    const Range queries = any_slot(p.queries, p.sequences, sequence);
+    const Range keys = any_slot(p.keys, p.sequences, sequence);
     first_query = queries.begin, first_key = keys.begin;
     band = real ? band_of(p, sequence) : Band{};
     band.left = p.left, band.right = p.right, band.group = kGroup;
@@ -109,12 +110,6 @@ class Tile {
   VARATTN_INLINE Range seen_by(int row) const {
     row = clamp(row, 0, live - 1);
     return seen_by_any({row, row + 1});
-  }
-
-  VARATTN_INLINE Range any_slot(const Side& side, int sequences) const {
-    if (sequence < 0) return {0, boundary(side, 0)};
-    return sequence < sequences ? slot_of(side, sequence)
-                                : Range{boundary(side, sequences), side.tokens};
   }
 
   static VARATTN_INLINE int first_block(const Side& side, int b) {

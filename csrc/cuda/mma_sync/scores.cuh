@@ -4,11 +4,9 @@
 #pragma once
 
 #include "dropout.h"
-#include "schedule.cuh"
+#include "mma_sync/schedule.cuh"
 
 namespace varattn {
-
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
 template <class AnyTile>
 VARATTN_INLINE float slope_of(const Params& p, const AnyTile& tile, int row) {

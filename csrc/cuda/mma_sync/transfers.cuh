@@ -1,7 +1,7 @@
 // Moves rows between global memory, shared memory and registers, 16 bytes at a time.
 #pragma once
 
-#include "fragments.cuh"
+#include "mma_sync/fragments.cuh"
 #include "mask.h"
 
 namespace varattn {

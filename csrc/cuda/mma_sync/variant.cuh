@@ -1,11 +1,10 @@
 // What is fixed when a kernel is compiled. varattn/backends/cuda/variants.py chooses the values.
 #pragma once
 
-#define VARATTN_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#include "warp.cuh"
 
 namespace varattn {
 
-constexpr bool kBfloat = VARATTN_BFLOAT;  // else float16
 constexpr int kHeadSize = VARATTN_HEAD_SIZE, kValueSize = VARATTN_VALUE_SIZE;
 constexpr int kGroup = VARATTN_GROUP;
 constexpr bool kSoftcap = VARATTN_SOFTCAP, kAlibi = VARATTN_ALIBI, kDropout = VARATTN_DROPOUT;
@@ -16,7 +15,6 @@ constexpr int kWarps = VARATTN_WARPS;
 constexpr int kWarpRows = VARATTN_WARP_ROWS;
 constexpr int kStep = VARATTN_STEP;  // the columns that one iteration covers
 
-constexpr int kWarpSize = 32;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kBlockRows = kWarps * kWarpRows;
 

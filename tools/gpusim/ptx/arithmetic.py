@@ -45,6 +45,8 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "not": np.invert,
     "copysign": lambda sign, size: np.copysign(size, sign),
     "popc": lambda a: np.bitwise_count(a).astype(a.dtype),
+    "clz": lambda a: (32 - np.frexp(a)[1]).astype("u4"),
+    "brev": lambda a: np.packbits(np.unpackbits(a.byteswap().view("u1")), bitorder="little"),
 }
 
 
@@ -181,13 +183,13 @@ def select(
     batch.set(result, np.where(batch.get(condition, "pred"), if_true, if_false))
 
 
-@handles("mov cvta", "to|global")
+@handles("mov cvta", "to|global|param")
 def move(
     batch: Batch, instruction: Instruction, result: str | Vector, source: str | Vector
 ) -> None:
     """A vector operand packs or unpacks a value, with the least significant piece first.
 
-    `cvta` is a plain move, because global and generic addresses are the same in the emulator.
+    `cvta` is a plain move, because an address is the same in every state space in the emulator.
     """
     (kind,) = instruction.types
     bits = 8 * DTYPES[kind].itemsize
@@ -232,6 +234,14 @@ def shuffle(
     result, _, in_range = results.partition("|")
     batch.set(result, batch.get(value, "b32")[source])
     batch.set(in_range or "_", np.ones(batch.threads, bool))
+
+
+@handles("elect", "sync", together=WARP)
+def elect(batch: Batch, instruction: Instruction, results: str, members: str) -> None:
+    batch.require_all_lanes(members)
+    leader, _, is_leader = results.partition("|")
+    batch.set(leader, np.zeros(batch.threads, "u4"))
+    batch.set(is_leader, batch.lane == 0)
 
 
 @handles("vote", "sync|ballot|any", together=WARP)

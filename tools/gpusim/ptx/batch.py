@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 from tools.gpusim.memory import Bounds
 from tools.gpusim.ptx.arrays import Array, Bytes, Integers, Mask
 from tools.gpusim.ptx.errors import POISON, EmulationError
-from tools.gpusim.ptx.parse import Instruction, Program
+from tools.gpusim.ptx.ordering import OrderedSharedMemory
+from tools.gpusim.ptx.parse import Address, Instruction, Program
+from tools.gpusim.ptx.products import RunningProducts
 from tools.gpusim.ptx.shared import SharedMemory
+from tools.gpusim.ptx.signals import Signals
 
-WARP = 32
+WARP, GROUP = 32, 128  # threads in a warp, and in a warpgroup
 # The NumPy dtype of each PTX type. NumPy has no bfloat16, so 16-bit floats stay as bits.
 DTYPES: dict[str, np.dtype[np.generic]] = {
     **{f"{kind}{8 * n}": np.dtype(f"u{n}") for kind in "bu" for n in (1, 2, 4, 8)},
@@ -30,42 +33,48 @@ DTYPES: dict[str, np.dtype[np.generic]] = {
 _FLOAT16 = np.arange(2**16, dtype="u2").view("f2").astype("f4")
 
 Handler: TypeAlias = Callable[..., None]
-Together: TypeAlias = int | Literal["block"]
+Gate: TypeAlias = Callable[["Batch", Instruction], Mask]  # which of the threads here may go on
 _H = TypeVar("_H", bound=Handler)
 
-_HANDLERS: dict[str, tuple[Handler, str, Together | None]] = {}
+_HANDLERS: dict[str, tuple[Handler, str, Gate | None]] = {}
 
 
 def handles(
-    names: str, modifiers: str = "", together: Together | None = None
+    names: str, modifiers: str = "", together: int | None = None, gate: Gate | None = None
 ) -> Callable[[_H], _H]:
     """Register `handler(batch, instruction, *operands)` for the space-separated opcodes in `names`.
 
-    `modifiers` is a regular expression that each of an instruction's modifiers must match.
-    `together` is the number of threads that must perform the instruction together, or "block".
+    A name may include leading modifiers, and the longest name that fits an instruction wins.
+    `modifiers` is a regular expression that each of its other modifiers must match. Threads wait
+    at the instruction until `together` of them in a row are there, or until `gate` lets them go.
     """
+    if together is not None:
+        gate = functools.partial(_all_together, together)
 
     def register(handler: _H) -> _H:
         for name in names.split():
-            _HANDLERS[name] = handler, modifiers, together
+            _HANDLERS[name] = handler, modifiers, gate
         return handler
 
     return register
 
 
-def handler_of(instruction: Instruction) -> tuple[Handler, Together | None]:
-    return _look_up(instruction.name, instruction.modifiers, instruction.types)
+def _all_together(size: int, batch: "Batch", instruction: Instruction) -> Mask:
+    return batch.here if batch.whole(size) else batch.gathered(size)
+
+
+def handler_of(instruction: Instruction) -> tuple[Handler, Gate | None]:
+    return _look_up((instruction.name, *instruction.modifiers), instruction.types)
 
 
 @functools.cache
-def _look_up(
-    name: str, modifiers: tuple[str, ...], types: tuple[str, ...]
-) -> tuple[Handler, Together | None]:
-    handler, allowed, together = _HANDLERS.get(name, (None, "", None))
-    known = all(re.fullmatch(allowed, x) for x in modifiers) and all(x in DTYPES for x in types)
-    if handler is None or not known:
-        raise EmulationError("unknown instruction")
-    return handler, together
+def _look_up(words: tuple[str, ...], types: tuple[str, ...]) -> tuple[Handler, Gate | None]:
+    for count in range(len(words), 0, -1):
+        if found := _HANDLERS.get(".".join(words[:count])):
+            handler, allowed, gate = found
+            if all(re.fullmatch(allowed, x) for x in words[count:]) and {*types} <= DTYPES.keys():
+                return handler, gate
+    raise EmulationError("unknown instruction")
 
 
 def to_float(bits: NDArray[np.uint16], kind: str) -> NDArray[np.float32]:
@@ -121,12 +130,9 @@ class Batch:
         self.copies: list[Copies] = []
         self.committed = np.zeros(self.threads, int)  # each thread's number of cp.async groups
         self.ended = np.zeros(self.threads, bool)
+        self.products, self.signals = RunningProducts(), Signals(threads)
 
-        special: dict[str, Integers | int] = {
-            "%tid.x": thread,
-            "%ntid.x": threads,
-            "global_smem": program.shared_bytes,
-        }
+        special: dict[str, Integers | int] = {"%tid.x": thread, "%ntid.x": threads}
         index = np.unravel_index(blocks[self.block], grid, order="F")
         for axis, at, size in zip("xyz", index, grid, strict=True):
             special |= {f"%ctaid.{axis}": at, f"%nctaid.{axis}": size}
@@ -139,12 +145,49 @@ class Batch:
         self.here = here
         self._whole: dict[int, bool] = {}
         self._unguarded = self._selection(here)
+        self._groups: list[int] | None = None
 
     def whole(self, size: int) -> bool:
         """Return whether each group of `size` consecutive threads is all here or all elsewhere."""
         if size not in self._whole:
             self._whole[size] = _unanimous(self.here, size)
         return self._whole[size]
+
+    def gathered(self, size: int, excused: Mask | bool = False) -> Mask:
+        """Return the threads here whose group of `size` is all here, but for the excused."""
+        return self.here & (self.here | excused).reshape(-1, size).all(axis=1).repeat(size)
+
+    @property
+    def groups(self) -> list[int]:
+        """The warpgroups that have a thread here, counted through the batch."""
+        if self._groups is None:
+            self._groups = np.flatnonzero(self.here.reshape(-1, GROUP).any(axis=1)).tolist()
+        return self._groups
+
+    def acting(self) -> list[int]:
+        return np.arange(self.threads)[self.chosen].tolist()
+
+    def leaders(self, threads: Mask | None = None, size: int = WARP) -> list[int]:
+        """Return the first of these threads, or of the active ones, in each group of `size`."""
+        threads = self.active if threads is None else threads
+        if threads is None:
+            return list(range(0, self.threads, size))
+        rows = threads.reshape(-1, size)
+        return (np.arange(0, self.threads, size) + rows.argmax(axis=1))[rows.any(axis=1)].tolist()
+
+    def agent(self, thread: int) -> tuple[int, int]:
+        """Return a thread's block, and its warp's number in that block, which counts from 1."""
+        block, within = divmod(thread, self.block_threads)
+        return block, within // WARP + 1
+
+    def warps_from(self, thread: int, count: int) -> slice:
+        return slice(first := self.agent(thread)[1], first + count)
+
+    @property
+    def ordered(self) -> OrderedSharedMemory:
+        if not isinstance(self.shared, OrderedSharedMemory):
+            raise EmulationError("unknown instruction in a kernel that has no mbarrier")
+        return self.shared
 
     def select(self, guard: str | None) -> bool:
         """Apply an instruction's guard predicate, and return whether any thread passes it.
@@ -168,6 +211,11 @@ class Batch:
         if self.instruction.guard and self.active is not None and not _unanimous(self.active, size):
             raise EmulationError("threads diverge")
 
+    def require_uniform(self, operand: str, size: int) -> None:
+        values, groups = self.get(operand, "u32")[self.chosen], np.arange(self.threads) // size
+        if (np.diff(values) != 0)[np.diff(groups[self.chosen]) == 0].any():
+            raise EmulationError(f"threads give different values of {operand}")
+
     def require_all_lanes(self, members: str) -> None:
         self.require_whole(WARP)
         if (self.get(members, "s32")[self.chosen] != -1).any():
@@ -185,6 +233,13 @@ class Batch:
         if value.itemsize != dtype.itemsize:  # a store or cvt may name a wider register
             value = value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}")
         return value.view(dtype)
+
+    def value(self, operand: str, thread: int) -> int:
+        """Return one thread's value of an operand, as a signed 32-bit integer."""
+        return int(self.get(operand, "s32")[thread])
+
+    def shared_address(self, address: Address, thread: int) -> int:
+        return self.value(address.base, thread) + address.offset
 
     def get_all(self, operands: Sequence[str], kind: str) -> Array:
         """Return the operands' values, with one row per thread and one column per operand."""

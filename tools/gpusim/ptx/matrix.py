@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tools.gpusim.ptx.arrays import Integers
-from tools.gpusim.ptx.batch import WARP, Batch, handles, to_float
+from tools.gpusim.ptx.batch import GROUP, WARP, Batch, handles, to_float
 from tools.gpusim.ptx.errors import EmulationError
+from tools.gpusim.ptx.ordering import OrderedSharedMemory
 from tools.gpusim.ptx.parse import Instruction, Vector
 from tools.gpusim.ptx.shared import SEVERAL_WARPS
+from tools.gpusim.tensor_map import CHUNK, swizzled
 
-_GROUP = 4 * WARP
 _G, _T = np.arange(WARP)[:, None] // 4, np.arange(WARP)[:, None] % 4
 
 _Matrices: TypeAlias = NDArray[np.float64]
@@ -92,14 +93,26 @@ def warp_multiply(
     _finish(batch, d, left @ right, batch.get_chosen(c, "f32"))
 
 
-@handles(
-    "wgmma", r"mma_async|sync|aligned|m64n\d+k16|fence|commit_group|wait_group", together=_GROUP
-)
+@handles("wgmma.fence", "sync|aligned", together=GROUP)
+def fence_products(batch: Batch, instruction: Instruction) -> None:
+    """It has nothing to do, as the emulator reads a product's registers when it is issued."""
+
+
+@handles("wgmma.commit_group", "sync|aligned", together=GROUP)
+def commit_products(batch: Batch, instruction: Instruction) -> None:
+    batch.products.commits.update(batch.groups)
+
+
+@handles("wgmma.wait_group", "sync|aligned", together=GROUP)
+def wait_for_products(batch: Batch, instruction: Instruction, running: str) -> None:
+    for group, reading in batch.products.wait(batch.groups, int(running, 0)):
+        batch.ordered.end_async_read(reading, batch.warps_from(group * GROUP, GROUP // WARP))
+
+
+@handles("wgmma.mma_async", r"sync|aligned|m64n\d+k16", together=GROUP)
 def group_multiply(batch: Batch, instruction: Instruction, *operands: Any) -> None:
-    """The product is computed at once, so `wgmma`'s fence, commit and wait have nothing to do."""
-    if "mma_async" not in instruction.modifiers:
-        return
-    n, k, kind = _shape_and_kind(batch, instruction, _GROUP)
+    """It is computed at once, but counts as reading and writing until it is waited for."""
+    n, k, kind = _shape_and_kind(batch, instruction, GROUP)
     d, a, b, accumulate, a_sign, b_sign, *transposed = operands
     if isinstance(a, tuple):
         a = _matrices(batch, a, kind, _tall(k)).reshape(-1, 64, k)
@@ -109,19 +122,26 @@ def group_multiply(batch: Batch, instruction: Instruction, *operands: Any) -> No
     products = int(a_sign) * int(b_sign) * (a @ b.swapaxes(1, 2))
     addends = np.where(batch.get_chosen([accumulate], "pred"), batch.get_chosen(d, "f32"), 0)
     _finish(batch, d, products.reshape(-1, 16, n), addends)
+    batch.products.issue(batch.groups, d)
 
 
 def _from_shared(
     batch: Batch, descriptors: str, rows: int, transposed: bool, kind: str
 ) -> _Matrices:
     """Read from shared memory the (rows, 16) matrix that each warpgroup's descriptor names."""
-    by_group = batch.get_chosen([descriptors], "u64").reshape(-1, _GROUP)
+    by_group = batch.get_chosen([descriptors], "u64").reshape(-1, GROUP)
     if (by_group != by_group[:, :1]).any():
         raise EmulationError("a group's threads give different descriptors")
     addresses = np.stack([_described(int(x), rows, transposed) for x in by_group[:, 0]])
-    places = batch.shared.places(batch.block[batch.chosen][::_GROUP, None, None], addresses, 2)
-    bits = batch.shared.read(places.flatten(), 2, SEVERAL_WARPS, batch.instruction).view("u2")
-    return to_float(bits.reshape(places.shape), kind).astype("f8")
+    places = batch.shared.places(batch.block[batch.chosen][::GROUP, None, None], addresses, 2)
+    if isinstance(batch.shared, OrderedSharedMemory):
+        for group, mine in zip(batch.groups, places, strict=True):
+            warps = batch.warps_from(group * GROUP, GROUP // WARP)
+            reading = batch.shared.begin_async_read(mine[mine % CHUNK == 0], warps)
+            batch.products.reads[group].append((batch.products.commits[group], reading))
+    else:
+        batch.shared.read(places.flatten(), 2, SEVERAL_WARPS, batch.instruction)
+    return to_float(batch.shared.bytes.view("u2")[places // 2], kind).astype("f8")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,8 +151,7 @@ def _described(descriptor: int, rows: int, transposed: bool) -> Integers:
     The matrix is stored in swizzle atoms, each of 8 rows of `width` bytes. An atom's row runs along
     K, and `stride` is the byte offset between atoms along M or N. If the matrix is transposed, an
     atom's row runs along M or N, `leading` is the offset between atoms in that direction, and
-    `stride` is the offset along K. Swizzling then XORs the index of each 16-byte chunk with the low
-    bits of address // 128.
+    `stride` is the offset along K.
     """
     start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
     swizzle, base_offset = descriptor >> 62, descriptor >> 49 & 7
@@ -144,5 +163,4 @@ def _described(descriptor: int, rows: int, transposed: bool) -> Integers:
         offset = 2 * row // width * leading + 2 * row % width + k // 8 * stride + k % 8 * width
     else:
         offset = row // 8 * stride + row % 8 * width + 2 * k
-    address = start + offset
-    return address ^ (address // 128 % (width // 16)) * 16
+    return swizzled(start + offset, width)

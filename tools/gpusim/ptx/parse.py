@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 class Address(NamedTuple):
     base: str
     offset: int
+    coordinates: tuple[str, ...] = ()  # of a box, if the address is that of a tensor map
 
 
 Vector: TypeAlias = tuple[str, ...]  # the registers or literals of a list in braces
@@ -36,6 +37,7 @@ _TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(f16|bf16|f32)(x2)?|f64|tf32")
 _STATEMENT = re.compile(r"(?:@(!?%?\w+)\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
 _PARAMETER = re.compile(r"\.param [^,)]*?\.[bsuf](\d+)[^,)]* (\w+)(?:\[(\d+)\])?\s*[,)]")
 _SHARED = re.compile(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]")
+_DYNAMIC_SHARED = re.compile(r"\.extern \.shared \.align (\d+) \.b8 (\w+)\[\]")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^\s,]+")
 
 
@@ -50,6 +52,8 @@ def parse(ptx: str) -> Program:
     for alignment, name, size in _SHARED.findall(text):
         variables[name] = shared_bytes + -shared_bytes % int(alignment)
         shared_bytes = variables[name] + int(size)
+    for alignment, name in _DYNAMIC_SHARED.findall(text):
+        variables[name] = shared_bytes = shared_bytes + -shared_bytes % int(alignment)
     most_threads = int(bound[1]) if (bound := re.search(r"\.maxntid (\d+)", head)) else 1024
     program = Program(parameters, [], {}, {}, variables, shared_bytes, most_threads)
     for statement in body.split(";"):
@@ -72,8 +76,6 @@ def _instruction(text: str) -> Instruction:
         return Instruction(text, None, text.split()[0], (), (), ())  # running it raises an error
     guard, opcode, operands = parts.groups()
     name, *dotted = opcode.replace("::cta", "").split(".")
-    if dotted[:1] == ["warp"]:  # bar.warp has little in common with bar
-        name = f"{name}.{dotted.pop(0)}"
     types = tuple(part for part in dotted if _TYPE.fullmatch(part))
     modifiers = tuple(part for part in dotted if part not in types)
     operands = tuple(map(_operand, _OPERAND.findall(operands)))
@@ -84,6 +86,7 @@ def _operand(text: str) -> Operand:
     if text[0] == "{":
         return tuple(re.findall(r"[^\s,{}]+", text))
     if text[0] == "[":
-        base, _, offset = text[1:-1].replace(" ", "").partition("+")
-        return Address(base, int(offset or "0", 0))
+        address, *coordinates = re.sub(r"[\s{}]", "", text[1:-1]).split(",")
+        base, _, offset = address.partition("+")
+        return Address(base, int(offset or "0", 0), tuple(coordinates))
     return text

@@ -1,51 +1,76 @@
 """Chooses which threads run next.
 
 The threads at the earliest instruction run first, so the two sides of a branch reconverge. At an
-instruction that a warp or a block performs together, each thread waits until the others arrive.
+instruction that has a gate, each thread waits until the gate lets it go: until the rest of its
+warp or block arrives, or until an mbarrier's phase ends.
 """
 
+import random
 from typing import cast
 
 import numpy as np
 
 from tools.gpusim.ptx.arrays import Mask
-from tools.gpusim.ptx.batch import Batch, Together, handler_of
+from tools.gpusim.ptx.batch import GROUP, Batch, handler_of
 from tools.gpusim.ptx.errors import EmulationError
 from tools.gpusim.ptx.parse import Instruction, Program
 
 
 class Schedule:
-    def __init__(self, program: Program, batch: Batch) -> None:
+    def __init__(self, program: Program, batch: Batch, order: random.Random | None) -> None:
+        """With `order`, one warpgroup at a time runs, chosen at random after every branch."""
         self.code, self.labels, self.batch = program.instructions, program.labels, batch
+        self.order = order
         # Both map an instruction's index to the threads that are at it. Ready threads can run, and
-        # held threads are waiting for the rest of their warp, warpgroup or block.
-        self.ready: dict[int, Mask] = {0: np.ones(batch.threads, bool)}
-        self.held: dict[int, Mask] = {}
+        # held threads are waiting at its gate.
+        self.ready: dict[int, Mask] = {}
+        self.held: dict[int, Mask] = {0: np.ones(batch.threads, bool)}
+        self.moved = False  # whether any thread has, since the held ones last tried
 
     def run(self) -> None:
-        while self.ready:
-            self._run_from(min(self.ready))
-        if self.held:
-            waits = " and ".join(f"`{self.code[place].text}`" for place in self.held)
-            raise EmulationError(f"deadlock: threads wait at {waits} for others that never come")
+        while self.held:
+            self.ready, self.held, self.moved = self.held, {}, False
+            while self.ready:
+                self._run_from(*self._choose())
+            if not self.moved:
+                waits = " and ".join(f"`{self.code[place].text}`" for place in self.held)
+                raise EmulationError(
+                    f"deadlock: threads wait at {waits} for others that never come"
+                )
         self.batch.shared.synchronise()
+        self.batch.signals.require_finished()
 
-    def _run_from(self, place: int) -> None:
-        """Run the threads at this instruction until they branch, return or all have to wait."""
-        batch = self.batch
-        batch.enter(self.ready.pop(place))
+    def _choose(self) -> tuple[int, Mask]:
+        if self.order is None:
+            return (place := min(self.ready)), self.ready.pop(place)
+        if self.moved and self.order.random() < 0.5:  # a gate may have opened
+            self._wake()
+        thread = self.order.choice(np.flatnonzero(self.order.choice([*self.ready.values()])))
+        group = np.arange(self.batch.threads) // GROUP == thread // GROUP
+        place = min(at for at, threads in self.ready.items() if (threads & group).any())
+        threads = self.ready.pop(place)
+        self._send(threads & ~group, place)
+        return place, threads & group
+
+    def _run_from(self, place: int, threads: Mask) -> None:
+        """Run these threads until they branch, return or all have to wait."""
+        batch, products = self.batch, self.batch.products
+        batch.enter(threads)
         while True:
             instruction = batch.instruction = self.code[place]
-            for others in (self.ready, self.held):
+            for others in (self.held,) if self.order else (self.ready, self.held):
                 if place in others:
                     batch.enter(batch.here | others.pop(place))
             try:
                 if instruction.name in ("bra", "ret"):
                     return self._branch(place, instruction)
-                handler, together = handler_of(instruction)
-                if together and not self._gather(place, together):
+                handler, gate = handler_of(instruction)
+                if gate and not self._pass(place, gate(batch, instruction)):
                     return
+                self.moved = True
                 if batch.select(instruction.guard):
+                    if products.registers and products.touches(instruction):
+                        products.check(instruction, batch.groups)
                     handler(batch, instruction, *instruction.operands)
             except (EmulationError, IndexError) as error:
                 raise type(error)(f"{error}, at `{instruction.text}`") from None
@@ -72,19 +97,19 @@ class Schedule:
     def _retire(self, threads: Mask) -> None:
         """End these threads. A barrier no longer waits for them, so all held threads try again."""
         self.batch.ended |= threads
+        self.moved = True
+        self._wake()
+
+    def _wake(self) -> None:
         while self.held:
             place, held = self.held.popitem()
             self._send(held, place)
 
-    def _gather(self, place: int, together: Together) -> bool:
-        """Hold threads until their warp, warpgroup or block arrives. Return whether any go on."""
+    def _pass(self, place: int, going: Mask) -> bool:
+        """Hold the threads here that are not going. Return whether any are."""
         batch = self.batch
-        size = batch.block_threads if together == "block" else together
-        if batch.whole(size):
+        if going is batch.here or not (late := batch.here & ~going).any():
             return True
-        present = batch.here | batch.ended if together == "block" else batch.here
-        going = batch.here & present.reshape(-1, size).all(axis=1).repeat(size)
-        if (late := batch.here & ~going).any():
-            self.held[place] = late
+        self.held[place] = late
         batch.enter(going)
         return bool(going.any())

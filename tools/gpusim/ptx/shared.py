@@ -70,14 +70,19 @@ class SharedMemory:
     ) -> Bytes:
         """Return a row of `width` bytes for each place, and record the read for the race check."""
         self.reads.append((places, width, np.broadcast_to(warps, places.shape), instruction))
-        return _rows(self.bytes, places, width)
+        return rows_at(self.bytes, places, width)
 
     def write(self, places: Integers, data: Bytes, warps: Bytes) -> None:
         width = data.shape[1]
         self._require_no_other_writer(places, width, warps, "writes", data)
         as_elements(self.writers, width)[places] = warps.repeat(width).view(f"V{width}")
-        as_elements(self.bytes, width)[places] = np.ascontiguousarray(data).view(f"V{width}")[:, 0]
+        self.put(places, data)
         self._require_no_other_writer(places, width, warps, "writes at once", data)
+
+    def put(self, places: Integers, data: Bytes) -> None:
+        """Write a row of bytes at each place, with no check."""
+        width = data.shape[1]
+        as_elements(self.bytes, width)[places] = np.ascontiguousarray(data).view(f"V{width}")[:, 0]
 
     def synchronise(self, blocks: Mask | None = None) -> None:
         """Check the recorded reads for races, as the blocks in this mask pass a barrier.
@@ -95,12 +100,12 @@ class SharedMemory:
     def _require_no_other_writer(
         self, places: Integers, width: int, warps: Integers, verb: str, data: Bytes | None = None
     ) -> None:
-        writers = _rows(self.writers, places, width)
+        writers = rows_at(self.writers, places, width)
         if not writers.any():
             return
         racing = (writers != 0) & (writers != warps[:, None])
         if self.twin_writes and data is not None:
-            racing &= _rows(self.bytes, places, width) != data
+            racing &= rows_at(self.bytes, places, width) != data
         if racing.any():
             row, byte = np.argwhere(racing)[0]
             warp, address = writers[row, byte] - 1, (places[row] + byte) % self.stride
@@ -110,5 +115,5 @@ class SharedMemory:
             )
 
 
-def _rows(memory: Bytes, places: Integers, width: int) -> Bytes:
+def rows_at(memory: Bytes, places: Integers, width: int) -> Bytes:
     return as_elements(memory, width)[places].view("u1").reshape(-1, width)

@@ -13,11 +13,11 @@ from tools.gpusim.ptx.parse import Address, Instruction, Vector
 from tools.gpusim.ptx.shared import as_elements, bank_turns, require_aligned
 
 
-def _addresses(batch: Batch, address: Address, kind: str) -> Integers:
+def addresses_of(batch: Batch, address: Address, kind: str) -> Integers:
     return batch.get(address.base, kind).astype("i8") + address.offset
 
 
-def _global_elements(
+def global_elements(
     batch: Batch, addresses: Integers, width: int, kind: str
 ) -> tuple[NDArray[np.void], Integers]:
     """Check and count an access. Return its tensor as `width`-byte elements, and their indices."""
@@ -28,15 +28,20 @@ def _global_elements(
     return as_elements(footprint.bytes, width), addresses - footprint.start
 
 
-def _load_global(batch: Batch, addresses: Integers, width: int) -> Bytes:
+def load_global(batch: Batch, addresses: Integers, width: int) -> Bytes:
     loaded = np.empty((addresses.size, width), "u1")
     for group in batch.bounds.by_tensor(addresses):
-        memory, index = _global_elements(batch, addresses[group], width, "load")
+        memory, index = global_elements(batch, addresses[group], width, "load")
         loaded[group] = memory[index].view("u1").reshape(-1, width)
     return loaded
 
 
-def _shared_places(
+def store_global(batch: Batch, addresses: Integers, data: Bytes) -> None:
+    memory, index = global_elements(batch, addresses, data.shape[1], "store")
+    memory[index] = data.view(memory.dtype)[:, 0]
+
+
+def shared_places(
     batch: Batch, address: Address, width: int, lanes: Mask | None = None
 ) -> Integers:
     """Return each thread's index into the batch's shared memory, and count the bank conflicts.
@@ -45,7 +50,7 @@ def _shared_places(
     """
     lanes = batch.active if lanes is None else lanes
     threads = slice(None) if lanes is None else lanes
-    addresses = _addresses(batch, address, "u32")
+    addresses = addresses_of(batch, address, "u32")
     accesses, conflicts = bank_turns(addresses, width, lanes)
     batch.counts.update(shared_accesses=accesses, bank_conflicts=conflicts)
     batch.counts[f"{batch.instruction.name}_conflicts"] += conflicts
@@ -71,12 +76,12 @@ def load(batch: Batch, instruction: Instruction, results: str | Vector, address:
     )
     width, threads = len(results) * dtype.itemsize, batch.chosen
     if space == "param":
-        index = _addresses(batch, address, "u32")[threads]
+        index = addresses_of(batch, address, "u32")[threads]
         data = as_elements(batch.parameters, width)[index].view("u1").reshape(-1, width)
     elif space == "global":
-        data = _load_global(batch, _addresses(batch, address, "u64")[threads], width)
+        data = load_global(batch, addresses_of(batch, address, "u64")[threads], width)
     else:
-        places = _shared_places(batch, address, width)
+        places = shared_places(batch, address, width)
         data = batch.shared.read(places, width, batch.warp[threads], instruction)
     batch.set_chosen(results, data.view(dtype))
 
@@ -86,11 +91,8 @@ def store(batch: Batch, instruction: Instruction, address: Address, sources: str
     data = batch.get_chosen(_listed(sources), instruction.types[0]).view("u1")
     width, threads = data.shape[1], batch.chosen
     if _state_space(instruction) == "shared":
-        return batch.shared.write(_shared_places(batch, address, width), data, batch.warp[threads])
-    memory, index = _global_elements(
-        batch, _addresses(batch, address, "u64")[threads], width, "store"
-    )
-    memory[index] = data.view(memory.dtype)[:, 0]
+        return batch.shared.write(shared_places(batch, address, width), data, batch.warp[threads])
+    store_global(batch, addresses_of(batch, address, "u64")[threads], data)
 
 
 @handles("cp", "async|c[ag]|shared|global|commit_group|wait_group|wait_all")
@@ -115,26 +117,30 @@ def _start_copies(
         raise EmulationError("unknown instruction: a partial copy")
     data, reading = np.zeros((len(threads), width), "u1"), sizes != 0  # a size of 0 gives zeros
     if reading.any():
-        data[reading] = _load_global(
-            batch, _addresses(batch, source, "u64")[threads[reading]], width
+        data[reading] = load_global(
+            batch, addresses_of(batch, source, "u64")[threads[reading]], width
         )
-    places = _shared_places(batch, target, width)
+    places = shared_places(batch, target, width)
     batch.shared.write(places, np.full_like(data, POISON), batch.warp[threads])
     batch.copies.append(Copies(threads, batch.committed[threads], places, data))
 
 
 def _land(batch: Batch, groups: Integers) -> None:
-    """Finish the copies in each active thread's first `groups` commit groups."""
+    for copies in take_copies(batch, groups):
+        batch.shared.write(copies.places, copies.data, batch.warp[copies.threads])
+
+
+def take_copies(batch: Batch, groups: Integers) -> list[Copies]:
+    """Remove and return the copies in each active thread's first `groups` commit groups."""
     groups = groups if batch.active is None else np.where(batch.active, groups, 0)
-    under_way, batch.copies = batch.copies, []
+    under_way, batch.copies, taken = batch.copies, [], []
     for copies in under_way:
         due = copies.groups < groups[copies.threads]
         if due.any():
-            batch.shared.write(
-                copies.places[due], copies.data[due], batch.warp[copies.threads[due]]
-            )
+            taken.append(Copies._make(x[due] for x in copies))
         if not due.all():
             batch.copies.append(Copies._make(x[~due] for x in copies))
+    return taken
 
 
 @functools.cache
@@ -161,7 +167,7 @@ def move_matrices(
     order = _fragment_order(len(registers), "trans" in instruction.modifiers)
     lanes = batch.lane < 8 * len(registers)
     lanes = lanes if batch.active is None else lanes & batch.active
-    places, warps = _shared_places(batch, address, 16, lanes), batch.warp[lanes]
+    places, warps = shared_places(batch, address, 16, lanes), batch.warp[lanes]
     if loading:
         halves = (
             batch.shared.read(places, 16, warps, instruction).view("u2").reshape(-1, len(order))
@@ -174,21 +180,3 @@ def move_matrices(
         batch.shared.write(
             places, halves.take(order.argsort(), 1).view("u1").reshape(-1, 16), warps
         )
-
-
-@handles("bar barrier", "sync|aligned", together="block")
-def barrier(batch: Batch, instruction: Instruction, number: str) -> None:
-    if number != "0" or instruction.guard:
-        raise EmulationError("unknown instruction")
-    blocks = batch.here.reshape(-1, batch.block_threads).any(axis=1)
-    batch.shared.synchronise(np.asarray(blocks))
-
-
-@handles("bar.warp", "sync", together=WARP)
-def warp_barrier(batch: Batch, instruction: Instruction, members: str) -> None:
-    batch.require_all_lanes(members)
-
-
-@handles("fence", "proxy|async|shared")
-def fence(batch: Batch, instruction: Instruction) -> None:
-    """A fence has nothing to do, because the emulator never reorders memory accesses."""

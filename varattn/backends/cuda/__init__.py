@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
 from varattn.backends.cuda import placement
@@ -15,11 +16,9 @@ _MAX_HEADS = 2**24  # so that a dense tensor's strides fit the kernels' 32 bits
 
 def why_not(call: Call) -> str | None:
     q = call.q
-    if not placement.on_nvidia(q):
-        return f"the tensors are on {'an AMD GPU' if q.is_cuda else q.device}; use an NVIDIA GPU"
-    if reason := _why_not_installed() or _launcher().why_unusable(q):
+    if reason := why_no_gpu(q):
         return reason
-    size, arch = max(q.shape[2], call.v.shape[2]), _launcher().gpu_of(q).arch
+    size, arch = max(q.shape[2], call.v.shape[2]), arch_of(q)
     if q.dtype != torch.float16 and (q.dtype != torch.bfloat16 or arch < 80):
         return (
             f"it has no {q.dtype} kernel for sm_{arch}; use torch.float16"
@@ -27,6 +26,21 @@ def why_not(call: Call) -> str | None:
         )
     if size > MAX_HEAD_SIZE:
         return f"the head size is {size}; use heads of at most {MAX_HEAD_SIZE}"
+    return why_too_many_heads(q)
+
+
+def why_no_gpu(q: Tensor) -> str | None:
+    """Why NVRTC's code cannot run on this tensor's device, with the cure; None if it can."""
+    if not placement.on_nvidia(q):
+        return f"the tensors are on {'an AMD GPU' if q.is_cuda else q.device}; use an NVIDIA GPU"
+    return _why_not_installed() or _launcher().why_unusable(q)
+
+
+def arch_of(q: Tensor) -> int:
+    return _launcher().gpu_of(q).arch
+
+
+def why_too_many_heads(q: Tensor) -> str | None:
     if q.shape[1] > _MAX_HEADS:
         return f"there are {q.shape[1]} heads; use at most {_MAX_HEADS}"
     return None

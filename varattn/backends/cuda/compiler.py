@@ -1,17 +1,26 @@
 """Compiles the sources in csrc/cuda with NVRTC, which needs no toolkit and no GPU."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from cuda.bindings import nvrtc
 
 from varattn.backends.cuda.cache import cached
 from varattn.backends.cuda.codes import CudaError, checked
-from varattn.backends.cuda.variants import Variant
 
 _PACKAGE = Path(__file__).parents[2]
 _PROBE = b'extern "C" __global__ void probe() {}'
+
+
+class Variant(Protocol):
+    @property
+    def source(self) -> str:
+        """The kernel's file, within csrc/cuda."""
+
+    @property
+    def macros(self) -> Sequence[str]: ...
 
 
 def target_for(arch: int) -> str:
@@ -24,8 +33,13 @@ def target_for(arch: int) -> str:
 
 def image_of(variant: Variant, target: str) -> bytes:
     """What the driver loads, from the disk cache if it is there."""
-    files, name = sources(), f"{variant.kernel.removeprefix('varattn_')}.cu".encode()
-    headers = {other: text for other, text in files.items() if not other.endswith(b".cu")}
+    files, name = sources(), variant.source.encode()
+    folders = (b"", name.partition(b"/")[0])
+    headers = {
+        other: text
+        for other, text in files.items()
+        if not other.endswith(b".cu") and other.rpartition(b"/")[0] in folders
+    }
     job = (name, files[name], headers, target, variant.macros)
     return cached(repr((version(), job)).encode(), lambda: _compile(*job))
 
@@ -41,16 +55,17 @@ def version() -> tuple[int, int]:
 
 @functools.cache
 def sources() -> dict[bytes, bytes]:
-    """By file name. A wheel has them inside the package, and a checkout beside it."""
+    """By the name that includes them. A wheel has them in the package, and a checkout beside it."""
     root = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-    paths = sorted([*root.glob("*.h"), *root.glob("cuda/mma_sync/*.cu*")])
+    paths = {path.name: path for path in root.glob("*.h")}
+    paths |= {x.relative_to(root / "cuda").as_posix(): x for x in root.glob("cuda/**/*.cu*")}
     if not paths:
         raise CudaError(f"varattn's CUDA sources are not in {_PACKAGE}; reinstall varattn")
-    return {path.name.encode(): path.read_bytes() for path in paths}
+    return {name.encode(): paths[name].read_bytes() for name in sorted(paths)}
 
 
 def _compile(
-    name: bytes, text: bytes, headers: dict[bytes, bytes], target: str, macros: list[str]
+    name: bytes, text: bytes, headers: dict[bytes, bytes], target: str, macros: Sequence[str]
 ) -> bytes:
     options = [x.encode() for x in (f"--gpu-architecture={target}", "--std=c++17", *macros)]
     program = _ask("nvrtcCreateProgram", text, name, len(headers), [*headers.values()], [*headers])

@@ -14,4 +14,8 @@ def device_index(x: Tensor) -> int:
     return x.get_device()
 
 
+def card_name(x: Tensor) -> str:
+    return torch.cuda.get_device_name(x.device)
+
+
 current_stream = internals.current_stream

@@ -48,6 +48,10 @@ class Variant(NamedTuple):
         return tile._replace(warp_rows=16) if crowded else tile
 
     @property
+    def source(self) -> str:
+        return f"mma_sync/{self.kernel.removeprefix('varattn_')}.cu"
+
+    @property
     def macros(self) -> list[str]:
         values = {**self._asdict(), **self.tile._asdict()}
         del values["kernel"]
@@ -55,7 +59,7 @@ class Variant(NamedTuple):
 
 
 def _print_representatives() -> None:
-    """One line each: a name, the kernel, the oldest architecture, and the macros."""
+    """One line each: a name, the source, the oldest architecture, and the macros."""
     shapes: dict[str, tuple[Any, ...]] = {
         "f16_64": (False, 64, 64, 3),
         "f16_128": (False, 128, 128, 4),
@@ -64,7 +68,7 @@ def _print_representatives() -> None:
     }
     for kernel, (name, fields) in itertools.product(KERNELS, shapes.items()):
         variant = Variant(kernel, *fields)
-        print(f"{kernel}_{name}", kernel, 80 if variant.bfloat else 75, *variant.macros)
+        print(f"{kernel}_{name}", variant.source, 80 if variant.bfloat else 75, *variant.macros)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,46 @@
+"""The "hopper" backend, for sm_90. Like "cuda", it imports NVIDIA's bindings at the first call."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+from varattn.backends import cuda
+from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
+from varattn.backends.hopper.variants import HEAD_SIZES, MAX_GROUP
+
+_OTHERWISE = "; use the 'triton' backend"
+
+
+def why_not(call: Call) -> str | None:
+    q = call.q
+    if reason := cuda.why_no_gpu(q):
+        return reason
+    if (arch := cuda.arch_of(q)) != 90:
+        return f"this GPU is sm_{arch}; use sm_90 (an H100 or H200), or another backend"
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        return f"it has no {q.dtype} kernel; use torch.bfloat16 or torch.float16"
+    size, value_size = q.shape[2], call.v.shape[2]
+    if size not in HEAD_SIZES:
+        return f"the head size is {size}, not one of {HEAD_SIZES}{_OTHERWISE}"
+    if value_size != size:
+        return f"v's head size is {value_size} and q's is {size}{_OTHERWISE}"
+    if call.group > MAX_GROUP:
+        return f"{call.group} query heads share a key head, over {MAX_GROUP}{_OTHERWISE}"
+    if call.slopes is not None or call.dropout_p:
+        return f"it has no {'dropout' if call.dropout_p else 'ALiBi'}{_OTHERWISE}"
+    return cuda.why_too_many_heads(q)
+
+
+def prepare_forward(call: Call) -> ForwardPass:
+    return _launcher().prepare_forward(call)
+
+
+def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+    return _launcher().prepare_backward(call, upstream)
+
+
+@functools.cache
+def _launcher() -> ModuleType:
+    return importlib.import_module("varattn.backends.hopper.launch")

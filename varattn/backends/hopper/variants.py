@@ -1,0 +1,92 @@
+"""What is fixed when a kernel is compiled: the macros of csrc/cuda/hopper/variant.cuh.
+
+CMake runs this file for the variants that it builds, so it imports only the standard library.
+"""
+
+import itertools
+from typing import NamedTuple
+
+KERNELS = FORWARD, DQ, DKV = (
+    "varattn_hopper_fwd",
+    "varattn_hopper_bwd_dq",
+    "varattn_hopper_bwd_dkv",
+)
+ROWS = 64  # of one consumer's tile
+MAX_GROUP = ROWS
+
+
+class Tuning(NamedTuple):
+    step: int  # the columns that one iteration covers
+    item_stages: int  # how many items shared memory holds; the steps get the rest of it
+    in_registers: bool  # whether Q and dO stay in registers, or else in shared memory
+    turns: bool  # whether the two consumers take turns on the tensor cores
+
+
+# By head size, for each of KERNELS. They are chosen to fit 240 registers and 227 KB.
+TUNINGS = {
+    64: (Tuning(128, 4, True, True), Tuning(64, 4, True, True), Tuning(64, 3, False, False)),
+    96: (Tuning(128, 3, True, True), Tuning(64, 3, True, True), Tuning(64, 2, False, False)),
+    128: (Tuning(128, 2, True, True), Tuning(64, 2, True, True), Tuning(64, 2, False, False)),
+    256: (Tuning(64, 1, False, True), Tuning(32, 1, False, True), Tuning(64, 1, False, False)),
+}
+HEAD_SIZES = tuple(TUNINGS)
+
+
+def item_tokens(head_size: int, group: int) -> tuple[int, int]:
+    """The tokens in an item of queries, and in one of keys: a tile for each consumer.
+
+    At the largest head size the consumers share one tile of keys, and split its columns.
+    """
+    return 2 * (ROWS // group), ROWS if head_size == max(HEAD_SIZES) else 2 * ROWS
+
+
+class Variant(NamedTuple):
+    kernel: str
+    bfloat: bool
+    head_size: int
+    group: int
+    softcap: bool
+    tuning: Tuning
+
+    @staticmethod
+    def tuned(kernel: str, bfloat: bool, head_size: int, group: int, softcap: bool) -> "Variant":
+        tuning = TUNINGS[head_size][KERNELS.index(kernel)]
+        if softcap and head_size == 128:  # tanh needs the registers
+            tuning = tuning._replace(in_registers=False)
+        return Variant(kernel, bfloat, head_size, group, softcap, tuning)
+
+    @property
+    def source(self) -> str:
+        return f"hopper/{self.kernel.removeprefix('varattn_hopper_')}.cu"
+
+    @property
+    def macros(self) -> list[str]:
+        values = {**self._asdict(), **self.tuning._asdict()}
+        values["item_tokens"] = item_tokens(self.head_size, self.group)[self.kernel == DKV]
+        del values["kernel"], values["tuning"]
+        return [f"-DVARATTN_{name.upper()}={int(value)}" for name, value in values.items()]
+
+
+class ListMaker(NamedTuple):
+    """The kernel that makes the work lists, which is the same for every variant."""
+
+    kernel: str = "varattn_hopper_work_lists"
+    source: str = "hopper/work_lists.cu"
+    macros: tuple[str, ...] = ("-DVARATTN_BFLOAT=0",)
+
+
+def _print_representatives() -> None:
+    """One line each: a name, the source, the architecture, and the macros."""
+    shapes = {
+        "bf16_128": (True, 128, 4, False),
+        "f16_96_softcap": (False, 96, 7, True),
+    }
+    for kernel, (name, fields) in itertools.product(KERNELS, shapes.items()):
+        variant = Variant.tuned(kernel, *fields)
+        print(f"{kernel}_{name}", variant.source, "90a", *variant.macros)
+    maker = ListMaker()
+    print(maker.kernel, maker.source, "90a", *maker.macros)
+
+
+if __name__ == "__main__":
+    _print_representatives()
