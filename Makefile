@@ -29,9 +29,10 @@ build = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath 
 	&& $(BIN)/cmake --build build/$(1)
 
 # Compiles a sample of the CUDA kernels with nvcc, for profilers and as a check. Calls use NVRTC.
-ARCHITECTURES ?= 75;80
+ARCHITECTURES ?= 75;80;90a
 cuda-build: $(READY)
 	$(call build,cuda,-DVARATTN_CPU=OFF -DVARATTN_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)')
+	$(if $(findstring 90a,$(ARCHITECTURES)),$(BIN)/python -m tools.compiled --built build/cuda)
 
 CPU_TESTS := tests/backends/test_cases.py tests/backends/cpu/test_kernel.py -k cpu
 

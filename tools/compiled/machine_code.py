@@ -30,10 +30,17 @@ class Report(NamedTuple):
     loops: list[Loop]
 
 
+class WarpgroupLoop(NamedTuple):
+    loop: Loop
+    commits: int  # of wgmma; serialised code commits each one alone
+    exposed_exponentials: int  # those that run while no wgmma is under way
+
+
 class _Instruction(NamedTuple):
     place: int
     name: str
     target: int | None  # where it jumps to, if it is a branch
+    operands: str = ""
 
 
 _NVIDIA = {
@@ -71,6 +78,23 @@ def inspect_cubin(binary: bytes) -> Report:
     )
 
 
+def inspect_warpgroup_loop(binary: bytes) -> WarpgroupLoop:
+    """The innermost loop with wgmma and exponentials. The loop over items lies around it."""
+    code = _sass(_cuobjdump(binary, "-sass"))
+    jumps = [x for x in code if x.target is not None and x.target < x.place]
+    bodies = ([x for x in code if (jump.target or 0) <= x.place <= jump.place] for jump in jumps)
+    body = min((x for x in bodies if _has(x, "HGMMA") and _has(x, "MUFU.EX2")), key=len)
+    commits = running = exposed = 0
+    for x in body:
+        if x.name.startswith("HGMMA") and "gsb0" in x.operands:
+            commits, running = commits + 1, running + 1
+        elif x.name.startswith("WARPGROUP.DEPBAR"):
+            running = min(running, int(x.operands.rpartition(",")[2], 16))
+        elif x.name.startswith("MUFU.EX2"):
+            exposed += not running
+    return WarpgroupLoop(_counted(body, _NVIDIA), commits, exposed)
+
+
 def loop_cells(loop: Loop | None) -> list[str]:
     """Format a loop as four columns of a table.
 
@@ -105,7 +129,9 @@ def _sass(text: str) -> list[_Instruction]:
     ):
         target = re.search(r"0x([0-9a-f]+)", operands) if name.startswith("BRA") else None
         if guard.strip() != "@!PT":  # an instruction with this guard never runs
-            code.append(_Instruction(int(place, 16), name, int(target[1], 16) if target else None))
+            code.append(
+                _Instruction(int(place, 16), name, int(target[1], 16) if target else None, operands)
+            )
     return code
 
 
@@ -135,20 +161,23 @@ def _main_loops(code: list[_Instruction], kinds: dict[str, str]) -> list[Loop]:
         else:
             spans.append([start, stop])
 
-    loops = []
-    for start, stop in spans:
-        body = [x for x in code if start <= x.place <= stop]
-        counts = collections.Counter(
-            kind for x in body for kind, pattern in kinds.items() if re.match(pattern, x.name)
-        )
-        if not counts.pop("exponential", 0):
+    bodies = ([x for x in code if start <= x.place <= stop] for start, stop in spans)
+    return [_counted(body, kinds) for body in bodies if _has(body, kinds["exponential"])]
+
+
+def _has(code: list[_Instruction], pattern: str) -> bool:
+    return any(re.match(pattern, x.name) for x in code)
+
+
+def _counted(body: list[_Instruction], kinds: dict[str, str]) -> Loop:
+    counts = collections.Counter(
+        kind for x in body for kind, pattern in kinds.items() if re.match(pattern, x.name)
+    )
+    edge = set()
+    for jump in body:
+        if jump.target is None or not jump.place < jump.target <= body[-1].place:
             continue
-        edge = set()
-        for jump in body:
-            if jump.target is None or not jump.place < jump.target <= stop:
-                continue
-            skipped = [x for x in body if jump.place < x.place < jump.target]
-            if not any(re.match(p, x.name) for x in skipped for p in kinds.values()):
-                edge.update(skipped)
-        loops.append(Loop(len(body), len(edge), *(counts[kind] for kind in Loop._fields[2:])))
-    return loops
+        skipped = [x for x in body if jump.place < x.place < jump.target]
+        if not _has(skipped, "|".join(kinds.values())):
+            edge.update(skipped)
+    return Loop(len(body), len(edge), *(counts[kind] for kind in Loop._fields[2:]))

@@ -75,9 +75,11 @@ template <class Kernel>
 VARATTN_INLINE void run_storer(const Arguments& a) {
   for_each_announced_item<Kernel>([&](const ItemNote& item, Stage stage) {
     stage.released().wait(stage.parity);
-    Kernel::store(a, item, stage);
-    ptx::wait_for_store_reads();
-    stage.freed().arrive();
+    if (ptx::elect_one()) {
+      Kernel::store(a, item, stage);
+      ptx::wait_for_store_reads();
+      stage.freed().arrive();
+    }
   });
 }
 
@@ -102,7 +104,7 @@ VARATTN_INLINE void run_block(const Arguments& a) {
   if (my_warp < kGroupWarps) {
     ptx::shrink_registers<kProducerRegisters>();
     if (my_warp == 0) run_loader<Kernel>(a);
-    else if (my_warp == 1 && ptx::elect_one()) run_storer<Kernel>(a);
+    else if (my_warp == 1) run_storer<Kernel>(a);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     run_consumer<Kernel>(a, Consumer(my_warp / kGroupWarps - 1));

@@ -35,7 +35,7 @@ struct ColumnStatistics {
   // Returns P, and leaves in s its product with the softcap's derivative.
   VARATTN_INLINE Operand<kStep> to_probabilities(Sums<kStep>& s, StepNote step, bool shifted) const {
     const Probabilities how = {a};
-    apply_softcap(a.p, s);
+    apply_softcap(a, s);
     if (shifted) {
       VARATTN_UNROLLED(n, kPairs) {
         const ptx::TwoFloats row_max = pair(kRowMax, n);

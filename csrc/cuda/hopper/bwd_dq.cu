@@ -59,7 +59,7 @@ class RowStatistics {
 
   VARATTN_INLINE void to_probabilities(Sums<kStep>& s, StepNote step) const {
     const Probabilities how = {a};
-    apply_softcap(a.p, s);
+    apply_softcap(a, s);
     if (in_any_lane(how.needs_shift(row_max[0]) | how.needs_shift(row_max[1]))) {
       VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) how.shift(s(i, j), row_max[i]);
     }

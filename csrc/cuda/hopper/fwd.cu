@@ -22,8 +22,8 @@ class OnlineSoftmax {
 
   // Turns a step's products into the weights of its values.
   VARATTN_INLINE void add_step(Sums<kStep>& s, StepNote step) {
-    apply_softcap(a.p, s);
-    VARATTN_UNROLLED(e, kStep / 2) s.x[e] = logit_of(a.p, s.x[e]);
+    apply_softcap(a, s);
+    VARATTN_UNROLLED(e, kStep / 2) s.x[e] = logit_of(a, s.x[e]);
     apply_mask<Axis::queries>(a.p, s, step);
     bool huge[kLaneRows];
     VARATTN_UNROLLED(i, kLaneRows) {

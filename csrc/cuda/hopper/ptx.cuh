@@ -60,16 +60,16 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(address) : "memory");
   }
 
-  // Waits until the latest phase to have ended has this parity. A new barrier passes parity 1.
+  // A whole warp waits until the latest phase to have ended has this parity. A new barrier passes
+  // parity 1. The branch is marked uniform, or ptxas would keep a ring's addresses out of the uniform
+  // registers, from which wgmma takes its descriptors.
   VARATTN_INLINE void wait(unsigned parity) const {
-    int ended;
-    do {
-      asm volatile("{ .reg .pred ended; mbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2;"
-                   "  selp.b32 %0, 1, 0, ended; }"
-                   : "=r"(ended)
-                   : "r"(address), "r"(parity)
-                   : "memory");
-    } while (!ended);
+    asm volatile("{ .reg .pred ended;"
+                 "  again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+                 "  @!ended bra.uni again; }"
+                 :
+                 : "r"(address), "r"(parity)
+                 : "memory");
   }
 };
 

@@ -19,15 +19,13 @@ VARATTN_INLINE bool is_huge(const Arguments& a, float row_max) {
 VARATTN_INLINE bool in_any_lane(bool x) { return __any_sync(ptx::kAllLanes, x); }
 
 // Under a softcap, turns each product into its logit's share of the cap, from -1 to 1.
-VARATTN_INLINE void apply_softcap(const Params& p, Sums<kStep>& s) {
-  if (!kSoftcap) return;
-  const float over_cap = p.scale / p.softcap;
-  VARATTN_UNROLLED(e, kStep / 2) s.x[e] = tanhf(s.x[e] * over_cap);
+VARATTN_INLINE void apply_softcap(const Arguments& a, Sums<kStep>& s) {
+  if constexpr (kSoftcap) VARATTN_UNROLLED(e, kStep / 2) s.x[e] = tanhf(s.x[e] * a.over_cap);
 }
 
 // The product is never fused into a sum, so that both passes round it alike.
-VARATTN_INLINE float logit_of(const Params& p, float x) {
-  return kSoftcap ? __fmul_rn(x, p.softcap / p.scale) : x;
+VARATTN_INLINE float logit_of(const Arguments& a, float x) {
+  return kSoftcap ? __fmul_rn(x, a.cap) : x;
 }
 
 // One bit for each of a lane's columns that lies before this one.
@@ -68,7 +66,7 @@ struct Probabilities {
 
   // Returns the probability, and leaves in x its product with the softcap's derivative.
   VARATTN_INLINE float weigh(float& x, float row_max, float offset) const {
-    const float shifted = kSoftcap ? below(logit_of(a.p, x), row_max) : x;
+    const float shifted = kSoftcap ? below(logit_of(a, x), row_max) : x;
     const float probability = ptx::exp2(fmaf(shifted, a.to_log2, -offset));
     x = kSoftcap ? probability * fmaxf(1 - x * x, 0.0f) : probability;  // a masked x is -inf
     return probability;

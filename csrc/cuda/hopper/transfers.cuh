@@ -12,6 +12,7 @@ struct Arguments {
   WorkList* list;
   float* offset;  // (kv_heads, tokens, group); see scores.cuh
   float to_log2;  // scale * log2(e)
+  float cap, over_cap;  // softcap / scale, and its inverse
 };
 
 // A tensor map has the axes (column, head, x, y, z), and its token is x + y - z. With y = end,

@@ -44,8 +44,8 @@ class _Arguments(Structure):
         ("p", Params),
         ("list", c_void_p),
         ("offset", c_void_p),
-        ("to_log2", c_float),
-        ("padding", c_char * (-(ctypes.sizeof(Params) + 20) % 64)),
+        *((name, c_float) for name in ("to_log2", "cap", "over_cap")),
+        ("padding", c_char * (-(ctypes.sizeof(Params) + 28) % 64)),
     )
 
 
@@ -108,7 +108,9 @@ def _prepare(gpu: Gpu, name: str, call: Call, work_lists: WorkLists) -> _Kernel:
     kernel, blocks = loaded(gpu, variant), work_lists.blocks[by_keys]
     query_box, key_box = (ROWS // call.group, call.group), (variant.tuning.step, 1)
     boxes = {x: key_box if x in ("k", "v", "dk", "dv") else query_box for x in _MAPPED[name]}
-    to_log2 = call.scale * LOG2_E
+    factors = {"to_log2": call.scale * LOG2_E}
+    if call.softcap:
+        factors.update(cap=call.softcap / call.scale, over_cap=call.scale / call.softcap)
 
     def launch(
         params: Params,
@@ -119,7 +121,7 @@ def _prepare(gpu: Gpu, name: str, call: Call, work_lists: WorkLists) -> _Kernel:
     ) -> None:
         if not blocks:
             return
-        arguments = _Arguments(p=params, list=lists[by_keys].data_ptr(), to_log2=to_log2)
+        arguments = _Arguments(p=params, list=lists[by_keys].data_ptr(), **factors)
         if offset is not None:
             arguments.offset = offset.data_ptr()
         for field, box in boxes.items():

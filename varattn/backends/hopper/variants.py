@@ -75,17 +75,21 @@ class ListMaker(NamedTuple):
     macros: tuple[str, ...] = ("-DVARATTN_BFLOAT=0",)
 
 
-def _print_representatives() -> None:
-    """One line each: a name, the source, the architecture, and the macros."""
-    shapes = {
-        "bf16_128": (True, 128, 4, False),
-        "f16_96_softcap": (False, 96, 7, True),
+def representatives() -> dict[str, Variant]:
+    """The sample that CMake builds, by name."""
+    shapes = {"bf16_128": (True, 128, 4, False), "f16_96_softcap": (False, 96, 7, True)}
+    return {
+        f"{kernel}_{name}": Variant.tuned(kernel, *fields)
+        for kernel, (name, fields) in itertools.product(KERNELS, shapes.items())
     }
-    for kernel, (name, fields) in itertools.product(KERNELS, shapes.items()):
-        variant = Variant.tuned(kernel, *fields)
-        print(f"{kernel}_{name}", variant.source, "90a", *variant.macros)
+
+
+def _print_representatives() -> None:
+    """One line each: a name, the source, the one architecture that it is for, and the macros."""
     maker = ListMaker()
     print(maker.kernel, maker.source, "90a", *maker.macros)
+    for name, variant in representatives().items():
+        print(name, variant.source, "90a", *variant.macros)
 
 
 if __name__ == "__main__":
