@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 WORKERS = 12  # the time limits assume this many cores
 _PYTEST = (
     sys.executable,
@@ -41,16 +43,30 @@ class Step(NamedTuple):
 
 
 class Missing(Exception):
-    """A step needs a program that this machine lacks."""
+    """A step needs a program or a card that this machine lacks."""
+
+
+def pytest_command(picked: str, rehearse: bool) -> list[str]:
+    """The tests marked `gpu` whose names fit this expression."""
+    command = [*_PYTEST, *(f"--ignore=tests/{name}.py" for name in _NEED_MORE_PACKAGES)]
+    if not rehearse and importlib.util.find_spec("xdist"):
+        command += ["-n", str(min(os.cpu_count() or 1, WORKERS)), "--dist", "worksteal"]
+    return [*command, "-k", picked]
 
 
 def tests(folder: Path, rehearse: bool) -> Step:
-    command = [*_PYTEST, *(f"--ignore=tests/{name}.py" for name in _NEED_MORE_PACKAGES)]
+    """The Hopper kernels have a step of their own, so that a hang there costs no other result."""
+    few = " and (test_gpu or test_a_window_of_four or (test_table and alone))" * rehearse
+    return Step("GPU tests", pytest_command(f"not hopper{few}", rehearse), 190, (" passed",))
+
+
+def hopper(folder: Path, rehearse: bool) -> Step:
+    command = [sys.executable, "-m", "tools.gpu_check.hopper"]
     if rehearse:
-        command += ["-k", "test_gpu or test_a_window_of_four or (test_table and alone)"]
-    elif importlib.util.find_spec("xdist"):
-        command += ["-n", str(min(os.cpu_count() or 1, WORKERS)), "--dist", "worksteal"]
-    return Step("GPU tests", command, 190, (" passed",))
+        command += ["--rehearse", "--shapes", "4,2,64"]
+    elif torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        raise Missing("the Hopper kernels need an H100 or H200")
+    return Step("Hopper kernels", command, 235, (" passed", "Rows for PROVEN"))
 
 
 def sanitizer(folder: Path, rehearse: bool) -> Step:
@@ -88,6 +104,6 @@ def tiles(folder: Path, rehearse: bool) -> Step:
 
 
 STEPS: dict[str, Callable[[Path, bool], Step]] = {
-    step.__name__: step for step in (tests, sanitizer, bench, finetune, tiles)
+    step.__name__: step for step in (tests, sanitizer, bench, finetune, tiles, hopper)
 }
 DEFAULT = ("tests", "sanitizer", "bench", "finetune")  # their limits add up to under nine minutes

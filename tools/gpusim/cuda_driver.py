@@ -24,7 +24,7 @@ from tools.gpusim import fresh_launches
 from tools.gpusim.driver import CARDS
 from tools.gpusim.memory import Bounds
 from tools.gpusim.ptx import parsed, run_grid
-from tools.gpusim.tensor_map import TensorMap
+from tools.gpusim.tensor_map import SWIZZLES, TensorMap
 from varattn.backends.cuda import compiler, driver, launch, placement
 
 OK = CUresult.CUDA_SUCCESS
@@ -179,7 +179,7 @@ class CudaDriver:
             return CUresult.CUDA_ERROR_NOT_SUPPORTED, None
         axes = ([*map(int, x)] for x in (shape[:rank], strides[: rank - 1], box[:rank]))
         shape, strides, box = axes
-        tensor_map = TensorMap(address, 2, shape, strides, box, (0, 32, 64, 128)[swizzle])
+        tensor_map = TensorMap(address, 2, shape, strides, box, SWIZZLES[swizzle])
         if self.arch < 90 or tensor_map.broken_rule():
             return CUresult.CUDA_ERROR_INVALID_VALUE, None
         encoded = real.CUtensorMap()

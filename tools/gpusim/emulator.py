@@ -9,6 +9,7 @@ from tools.gpusim.driver import Launch, StandInDriver
 from tools.gpusim.memory import Bounds
 from tools.gpusim.ptx import run_grid
 from tools.gpusim.specialization import flattened
+from tools.gpusim.tensor_map import SWIZZLES, TensorMap
 
 _SCRATCH_POINTERS = [bytes(8)] * 2  # Triton appends two, which our kernels do not use
 
@@ -30,14 +31,32 @@ class EmulatingDriver(StandInDriver):
         self, launch: Launch, signature: dict[str, Any], arguments: Sequence[Any]
     ) -> list[bytes]:
         """The bytes that Triton's launcher would pass."""
-        return [*_packed(tuple(signature.values()), arguments), *_SCRATCH_POINTERS]
+        return [*_packed(tuple(signature.values()), arguments, launch.metadata), *_SCRATCH_POINTERS]
 
 
-def _packed(kinds: tuple[Any, ...], arguments: Sequence[Any]) -> Iterator[bytes]:
+def _packed(kinds: tuple[Any, ...], arguments: Sequence[Any], metadata: Any) -> Iterator[bytes]:
+    boxes = iter(getattr(metadata, "tensordesc_meta", None) or ())
     for _, kind, value in flattened(kinds, arguments):
-        if kind.startswith("*"):
+        if kind.startswith("tensordesc"):
+            yield _tensor_map(value, next(boxes)).encoded()
+            yield from (np.int32(size).tobytes() for size in value.shape)
+            yield from (np.int64(stride).tobytes() for stride in value.strides)
+        elif kind.startswith("*"):
             yield np.uint64(value.data_ptr()).tobytes()
         elif kind == "fp32":
             yield np.float32(value).tobytes()
         elif kind != "constexpr":
             yield np.array(value, f"{kind[0]}{int(kind[1:]) // 8}").tobytes()
+
+
+def _tensor_map(descriptor: Any, box: dict[str, Any]) -> TensorMap:
+    """What Triton's launcher asks the driver to encode. The compiler chose the box and swizzle."""
+    strides = [stride * box["elem_size"] for stride in descriptor.strides[-2::-1]]
+    return TensorMap(
+        descriptor.base.data_ptr(),
+        box["elem_size"],
+        descriptor.shape[::-1],
+        strides,
+        box["block_size"][::-1],
+        SWIZZLES[box["swizzle"]],
+    )

@@ -41,6 +41,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (c_void_p, c_char_p),
     "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
     "cuLaunchKernel": (None, c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+    "cuFuncSetAttribute": (None, c_void_p, c_int, c_int),
 }
 _kept: list[Any] = []
 
@@ -64,6 +65,7 @@ def _linked_by_triton() -> set[str]:
 
 def serve(stand_in: CudaDriver, path: str) -> None:
     functions = {name.encode(): _in_c(stand_in, name) for name in _SIGNATURES}
+    functions |= _with_odd_results(stand_in)
     look_up = ctypes.CFUNCTYPE(c_void_p, c_char_p)(lambda name: _address(functions.get(name)))
     c_void_p.in_dll(ctypes.CDLL(path), "look_up").value = _address(look_up)
     _kept.append(look_up)
@@ -80,6 +82,27 @@ def _in_c(stand_in: CudaDriver, name: str) -> Any:
         return int(code)
 
     return ctypes.CFUNCTYPE(c_int, POINTER(result), *arguments)(function)
+
+
+def _with_odd_results(stand_in: CudaDriver) -> dict[bytes, Any]:
+    """The functions whose results are not one number that is written through the first argument."""
+    longs, ints = POINTER(ctypes.c_uint64), POINTER(c_uint)
+
+    @ctypes.CFUNCTYPE(c_int, c_void_p, ints, longs)
+    def capture_info(stream: int, status: Any, number: Any) -> int:
+        code, status[0], number[0] = map(int, stand_in.cuStreamGetCaptureInfo(stream))
+        return code
+
+    @ctypes.CFUNCTYPE(
+        c_int, c_void_p, c_int, c_uint, c_void_p, longs, longs, ints, ints, *[c_int] * 4
+    )
+    def encode(result: int, *arguments: Any) -> int:
+        code, encoded = stand_in.cuTensorMapEncodeTiled(*arguments)
+        if encoded is not None:
+            ctypes.memmove(result, encoded.getPtr(), 128)
+        return int(code)
+
+    return {b"cuStreamGetCaptureInfo": capture_info, b"cuTensorMapEncodeTiled": encode}
 
 
 def _address(function: Any) -> int | None:

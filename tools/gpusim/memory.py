@@ -58,7 +58,8 @@ class Bounds:
     def of_triton_kernel(arguments: dict[str, Any]) -> "Bounds":
         """The dK/dV kernel's `load_stats` reads `stats` and `deltas` in one load."""
         together = [arguments["stats"], arguments["deltas"]] if "dk_rows" in arguments else []
-        return Bounds(list(arguments.values()), together)
+        # A tensor descriptor keeps its tensor as `base`.
+        return Bounds([getattr(x, "base", x) for x in arguments.values()], together)
 
     def by_tensor(self, addresses: Addresses) -> list[Any]:
         """Indices of a load's addresses: all at once, or a group for each of `read_together`."""

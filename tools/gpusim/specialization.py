@@ -37,6 +37,8 @@ def check(source: Any, arguments: Sequence[Any]) -> None:
             kept = not torch.is_tensor(value) and value == source.constants[path]
         elif kind.startswith("*"):
             kept = torch.is_tensor(value) and _pointer_keeps(value, kind, promises)
+        elif kind.startswith("tensordesc"):
+            kept = torch.is_tensor(value.base)
         elif kind.startswith("fp"):
             kept = isinstance(value, float)
         else:

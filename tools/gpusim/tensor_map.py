@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK = 16  # bytes
+SWIZZLES = (0, 32, 64, 128)  # the span in bytes of each CUtensorMapSwizzle
 _MOST_AXES = 5
 _LAYOUT = struct.Struct("<Q5Q5Q5H3H24x")  # 128 bytes, with the address first
 

@@ -27,9 +27,9 @@ class Backend(Protocol):
 BACKENDS: dict[str, Backend] = {
     "triton": triton,
     "cuda": cuda,
-    "hopper": hopper,
     "cpu": cpu,
     "torch": portable,
+    "hopper": hopper,
 }
 USE_A_MEMO = (hopper,)
 

@@ -17,11 +17,13 @@ from torch import Tensor
 from varattn import backends, reference
 from varattn.api.attention import varlen_attention
 from varattn.cli.bench.problem import allowed_error
+from varattn.cli.child import in_child_process
 from varattn.cli.console import default_device, first_line, hardware, note, table, versions
 from varattn.plan.describe import describe_batch, describe_call
 
 _FORMAT = 1  # of the JSON
 _PACKAGES = "varattn torch triton cuda-bindings transformers trl peft datasets numpy flash-attn"
+_CHILD_SECONDS = 180  # to import torch, and to compile a dozen kernels
 _ENDS = (0, 150, 151, 151, 188)  # then three rows that no sequence uses
 _PROBES: tuple[dict[str, Any], ...] = (
     {"causal": True},
@@ -81,13 +83,15 @@ def _examine(name: str) -> dict[str, Any]:
         dtypes = (torch.float16, torch.bfloat16, torch.float32)
         reasons = {x: backends.BACKENDS[name].why_not(_call(device, x)) for x in dtypes}
         if all(reasons.values()):
-            no_gpu = device.type == "cpu" and name in ("triton", "cuda")
+            no_gpu = device.type == "cpu" and name in ("triton", "cuda", "hopper")
             return found | {
                 "status": "unavailable",
                 "detail": _no_gpu() if no_gpu else reasons[dtypes[0]],
             }
         note(f"Checking {name} ...")
-        errors = {x: _error(name, device, x) for x, reason in reasons.items() if reason is None}
+        job = functools.partial(_errors, name, device, [x for x in dtypes if reasons[x] is None])
+        # Its warps wait for each other, so a fault there could hang the GPU or end its context.
+        errors = in_child_process(job, _CHILD_SECONDS) if name == "hopper" else job()
     except Exception as error:  # whatever it is, it belongs in the report
         return found | {
             "status": "failed",
@@ -105,6 +109,10 @@ def _no_gpu() -> str:
     if torch.version.cuda or torch.version.hip:
         return "torch finds no GPU; if there is one, check its driver and CUDA_VISIBLE_DEVICES"
     return "this torch is built for the CPU alone; if there is a GPU, install a build for it"
+
+
+def _errors(backend: str, device: torch.device, dtypes: list[torch.dtype]) -> dict[Any, float]:
+    return {dtype: _error(backend, device, dtype) for dtype in dtypes}
 
 
 def _error(backend: str, device: torch.device, dtype: torch.dtype) -> float:

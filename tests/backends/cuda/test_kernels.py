@@ -7,11 +7,12 @@ import varattn
 from tests.accuracy import check
 from tests.cases import CAUSAL, every_feature
 from tests.problem import Case, draw
+from tests.sources import rewrite
 from tests.targets import Target
 from tools.compiled import cuda_kernels as compiled_cuda
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from tools.gpusim.ptx import EmulationError
-from varattn.backends.cuda import compiler, variants
+from varattn.backends.cuda import variants
 
 CUDA = Target("cuda")
 CARDS = ["sm_75", "sm_80"]
@@ -26,16 +27,8 @@ def test_turings_main_loops_are_clean(size):
     }
 
 
-def rewrite(monkeypatch, name, before, after):
-    """Compile from sources in which one file is changed."""
-    sources = compiler.sources()
-    assert before in sources[name]
-    changed = {**sources, name: sources[name].replace(before, after)}
-    monkeypatch.setattr(compiler, "sources", lambda: changed)
-
-
 def test_control_poor_code_is_found_out(monkeypatch):
-    rewrite(monkeypatch, b"fragments.cuh", b"Padded * 16", b"0")
+    rewrite(monkeypatch, "mma_sync/fragments.cuh", "Padded * 16", "0")
     tiles = (variants.Tile(4, 16, 16), variants.Tile(4, 16, 16), variants.Tile(4, 32, 32))
     monkeypatch.setitem(variants._TILES, 64, tiles)
     assert list(map(compiled_cuda.faults, compiled_cuda.compile_kernels("sm_75", 64))) == [
@@ -57,7 +50,7 @@ def test_control_a_removed_barrier_is_caught(arch, kernel):
 
 @pytest.mark.parametrize("arch", CARDS)
 def test_control_a_load_one_row_past_the_end_is_caught(arch, monkeypatch):
-    rewrite(monkeypatch, b"pipeline.cuh", b"wanted.end - 1", b"wanted.end")
+    rewrite(monkeypatch, "mma_sync/pipeline.cuh", "wanted.end - 1", "wanted.end")
     with attached(CudaDriver(arch)), pytest.raises(IndexError, match="out-of-bounds load"):
         check(draw(PLAIN), CUDA)
 

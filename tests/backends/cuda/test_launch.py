@@ -13,6 +13,7 @@ from cuda.bindings.driver import CUresult
 import varattn
 from tests import ROOT
 from tests.accuracy import check
+from tests.backends.hopper.test_launch import HOPPERS_FUNCTIONS
 from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw, solve
 from tests.targets import Target
@@ -25,6 +26,7 @@ from varattn.backends.cuda.variants import KERNELS, Variant
 
 CUDA = Target("cuda")
 SMALL = Case([20, 9], dtype=torch.float16, options=CAUSAL)
+FUNCTIONS = {name for name in vars(CudaDriver) if name.startswith("cu")}
 
 
 @pytest.fixture
@@ -104,7 +106,7 @@ def test_nvrtc_running_out_of_memory_once_does_not_turn_the_backend_off(driver, 
     check(draw(SMALL), CUDA)
 
 
-@pytest.mark.parametrize("function", [name for name in vars(CudaDriver) if name.startswith("cu")])
+@pytest.mark.parametrize("function", sorted(FUNCTIONS - HOPPERS_FUNCTIONS))
 def test_every_return_code_is_read(driver, function):
     setattr(driver, function, lambda *_: (CUresult.CUDA_ERROR_UNKNOWN, None))
     with pytest.raises((RuntimeError, ValueError), match=f"{function} failed with CUDA_ERROR_UNK"):

@@ -42,13 +42,13 @@ def _varattn(problem: Problem, backend: str | None = None) -> Peer:
     )
 
 
-def _varattn_cuda(problem: Problem) -> Peer:
-    """Our CUDA kernel, on a card where another backend is the first choice."""
-    if reason := backends.cuda.why_not(problem.call()):
+def _varattn_by_name(backend: str, problem: Problem) -> Peer:
+    """One of our backends, on a card where another is the first choice."""
+    if reason := backends.BACKENDS[backend].why_not(problem.call()):
         raise Unavailable(reason)
-    if backends.chosen_name(problem.call()) == "cuda":
+    if backends.chosen_name(problem.call()) == backend:
         raise Unavailable(f"the {OURS} row has this backend already")
-    return _varattn(problem, "cuda")
+    return _varattn(problem, backend)
 
 
 def _flash_attn(module: str, problem: Problem) -> Peer:
@@ -229,7 +229,8 @@ def _from_one_row(x: Tensor) -> Tensor:
 OURS = "varattn"
 PEERS: dict[str, Callable[[Problem], Peer]] = {
     OURS: _varattn,
-    f"{OURS}-cuda": _varattn_cuda,
+    f"{OURS}-cuda": functools.partial(_varattn_by_name, "cuda"),
+    f"{OURS}-hopper": functools.partial(_varattn_by_name, "hopper"),
     "flash-attn-2": functools.partial(_flash_attn, "flash_attn"),
     "flash-attn-3": functools.partial(_flash_attn, "flash_attn_interface"),
     "flash-attn-4": functools.partial(_flash_attn, "flash_attn.cute"),
