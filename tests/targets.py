@@ -13,6 +13,10 @@ BACKENDS = ("triton", "cuda", "hopper", "cpu", "torch")
 TARGETS = (*BACKENDS, "cuda-turing")  # the CUDA kernel has other code for sm_75
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+# "hopper" refuses dropout, which its own tests show.
+with_dropout = pytest.mark.parametrize(
+    "target", [name for name in TARGETS if name != "hopper"], indirect=True
+)
 
 
 class Target(NamedTuple):
@@ -30,24 +34,26 @@ class Target(NamedTuple):
         lacking = wanted == torch.float32 or (self.turing and wanted == torch.bfloat16)
         return torch.float16 if self.backend in ("cuda", "hopper") and lacking else wanted
 
+    def size(self, wanted):
+        """The nearest head size that this target has."""
+        if self.backend == "hopper":
+            return next((x for x in HEAD_SIZES if x >= wanted), wanted)
+        return min(wanted, 128) if self.backend == "cuda" else wanted
+
     def fitted(self, case):
         """The nearest case that this target runs."""
-        if self.backend == "hopper":
-            heads, kv_heads = case.heads
-            return dataclasses.replace(
-                case,
-                size=next((x for x in HEAD_SIZES if x >= case.size), case.size),
-                value_size=None,
-                dtype=self.dtype(case.dtype),
-                heads=(min(heads, MAX_GROUP * kv_heads), kv_heads),
-                alibi=None,
-                options={name: x for name, x in case.options.items() if name != "dropout_p"},
-            )
-        if self.backend != "cuda":
-            return case
-        size, value_size = min(case.size, 128), case.value_size and min(case.value_size, 128)
-        dtype = self.dtype(case.dtype)
-        return dataclasses.replace(case, size=size, value_size=value_size, dtype=dtype)
+        case = dataclasses.replace(case, size=self.size(case.size), dtype=self.dtype(case.dtype))
+        if self.backend != "hopper":
+            value_size = case.value_size and self.size(case.value_size)
+            return dataclasses.replace(case, value_size=value_size)
+        heads, kv_heads = case.heads
+        return dataclasses.replace(
+            case,
+            value_size=None,
+            heads=(min(heads, MAX_GROUP * kv_heads), kv_heads),
+            alibi=None,
+            options={name: x for name, x in case.options.items() if name != "dropout_p"},
+        )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import varattn
 from tests.accuracy import check, judge
 from tests.cases import CAUSAL, EVERYTHING, every_feature
 from tests.problem import Case, boundaries, draw, solve
-from tests.targets import Target
+from tests.targets import Target, with_dropout
 from varattn import reference
 from varattn.plan.describe import describe_batch, describe_call
 
@@ -34,13 +34,14 @@ def with_gradients(function, *inputs):
 
 @pytest.mark.parametrize("features", [False, True])
 def test_opcheck(target, features):
-    q, k, v, sinks = leaves(
-        (9, 4, 16), (9, 2, 16), (9, 2, 8), (4,), device=target.device, dtype=target.dtype()
-    )
+    shapes = (9, 4, target.size(16)), (9, 2, target.size(16)), (9, 2, target.size(8)), (4,)
+    q, k, v, sinks = leaves(*shapes, device=target.device, dtype=target.dtype())
     cu = boundaries([4, 5]).to(target.device)
     used = cu[1:] - cu[:-1] if features else None
     batch = describe_batch(cu, 5, seqused_k=used, causal=True, backend=target.backend)
-    scoring = {"slopes": sinks.detach(), "sinks": sinks, "softcap": 3.0, "dropout_p": 0.2}
+    scoring = {"sinks": sinks, "softcap": 3.0}
+    if target.backend != "hopper":
+        scoring |= {"slopes": sinks.detach(), "dropout_p": 0.2}
     call = describe_call(batch, q, k, v, **(scoring if features else {}))
     report = torch.library.opcheck(torch.ops.varattn.attention_forward, call)
     assert set(report.values()) == {"SUCCESS"}
@@ -74,7 +75,7 @@ def test_ten_packs_compile_once(target):
 
 def test_every_feature_compiles(target):
     compiled = compile_whole(varattn.varlen_attention)
-    check(draw(every_feature(target.dtype())), target, attention=compiled)
+    check(draw(target.fitted(every_feature(torch.float32))), target, attention=compiled)
 
 
 def test_layers_that_share_their_options_compile():
@@ -189,6 +190,7 @@ def test_the_public_function():
     assert all(map(torch.equal, got, with_gradients(plain, *inputs)))
 
 
+@with_dropout
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_replays_dropout(target, reentrant):
     def layer(x):
@@ -210,7 +212,7 @@ def test_autocast(target, compiled):
     if compiled:
         attention = compile_whole(attention)
     dtype = target.dtype(torch.bfloat16)
-    problem = draw(Case([30, 9], dtype=dtype, options=CAUSAL))
+    problem = draw(target.fitted(Case([30, 9], dtype=dtype, options=CAUSAL)))
     mixed = dataclasses.replace(problem, q=problem.q.float(), k=problem.k.float())
     with torch.autocast(target.device, dtype):
         results = solve(mixed, target, attention)

@@ -40,12 +40,14 @@ def flops(job):
 class TestFlops:
     def test_both_passes(self, target):
         how = {"device": target.device, "dtype": target.dtype(), "requires_grad": True}
-        q, k, v = (torch.randn(shape, **how) for shape in [(9, 4, 32), (12, 2, 32), (12, 2, 16)])
+        size, value_size = target.size(32), target.size(16)
+        shapes = [(9, 4, size), (12, 2, size), (12, 2, value_size)]
+        q, k, v = (torch.randn(shape, **how) for shape in shapes)
         cu_q, cu_k, used = (x.to(target.device) for x in (CU, boundaries([6, 6]), CU.diff() + 1))
         plan = varattn.Plan(cu_q, cu_seqlens_k=cu_k, seqused_k=used, backend=target.backend)
         scores, out = 4 * (4 * 5 + 5 * 6), plan(q, k, v)
-        assert flops(lambda: plan(q, k, v)) == 2 * scores * (32 + 16)
-        assert flops(out.sum().backward) == 2 * scores * (3 * 32 + 2 * 16)
+        assert flops(lambda: plan(q, k, v)) == 2 * scores * (size + value_size)
+        assert flops(out.sum().backward) == 2 * scores * (3 * size + 2 * value_size)
 
     def test_they_are_those_of_sdpa_on_each_sequence(self):
         x, sdpa = torch.randn(9, 4, 8), torch.nn.functional.scaled_dot_product_attention
@@ -110,7 +112,8 @@ class TestTorchFunc:
             torch.testing.assert_close([x[i] for x in got], list(want), rtol=1e-4, atol=1e-4)
 
     def test_on_each_backend(self, target):
-        x, cu = torch.randn(2, 9, 4, 16).to(target.device, target.dtype()), CU.to(target.device)
+        x = torch.randn(2, 9, 4, target.size(16)).to(target.device, target.dtype())
+        cu = CU.to(target.device)
 
         def loss(x):
             return layer(x, cu, backend=target.backend).float().sin().sum()
@@ -191,7 +194,7 @@ def test_a_view_that_is_negated_lazily(target, which):
         out = varattn.varlen_attention(*leaves, CU.to(target.device), backend=target.backend)
         return out, *torch.autograd.grad(out, leaves, dout)
 
-    given = list(torch.randn(4, 9, 2, 16).to(target.device, target.dtype()))
+    given = list(torch.randn(4, 9, 2, target.size(16)).to(target.device, target.dtype()))
     want = results(*given)  # first, so that a ready launch is there to be misused
     given[which] = torch._neg_view(-given[which])
     assert all(map(torch.equal, results(*given), want))

@@ -52,7 +52,8 @@ def test_huge_logits(target, tokens, size):
 
 def test_huge_logits_that_round(target):
     dtype = target.dtype(torch.bfloat16)
-    problem = draw(Case([70], spread=1e5 if dtype == torch.bfloat16 else 1e4, dtype=dtype))
+    spread = 1e5 if dtype == torch.bfloat16 else 1e4
+    problem = draw(target.fitted(Case([70], spread=spread, dtype=dtype)))
     if dtype == torch.float16:
         problem.v /= 1e4  # or dQ and dK would pass float16's range
     results = solve(problem, target)
@@ -62,7 +63,7 @@ def test_huge_logits_that_round(target):
 
 @pytest.mark.parametrize("sinks", [False, True])
 def test_a_query_that_sees_no_key_passes_nothing_on(target, sinks):
-    problem = draw(Case([5], [2], dtype=target.dtype(), sinks=sinks, options=CAUSAL))
+    problem = draw(target.fitted(Case([5], [2], sinks=sinks, options=CAUSAL)))
     want = check(problem, target)
     problem.dout[:3] = torch.nan
     got = solve(problem, target)
@@ -71,7 +72,7 @@ def test_a_query_that_sees_no_key_passes_nothing_on(target, sinks):
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 def test_a_nan_in_use_is_not_hidden(target, name):
-    problem = draw(Case([10], heads=(1, 1), dtype=target.dtype()))
+    problem = draw(target.fitted(Case([10], heads=(1, 1))))
     getattr(problem, name)[4] = torch.nan
     assert solve(problem, target)["out"][4].isnan().all()
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.targets import needs_gpu, target_named
+from tests.targets import Target, needs_gpu, target_named
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from tools.gpusim.driver import active
 from tools.gpusim.emulator import EmulatingDriver
@@ -46,11 +46,12 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
     def placed(x):
         return guarded(x, guards) if seed % 4 < 2 else x
 
-    drawn = (torch.randn(70, 4, 16).half(), torch.randn(50, 2, 16).half(), torch.rand(4, 4))
+    size = Target(backend).size(16)
+    drawn = (torch.randn(70, 4, size).half(), torch.randn(50, 2, size).half(), torch.rand(4, 4))
     q, k, slopes = (placed(x.to(device)) for x in drawn)
     used_q, used_k = (None, None) if seed % 2 else (wild(4), wild(4))
     batch = describe_batch(wild(5), None, wild(5), None, used_q, used_k, False, (9, 3))
-    call = describe_call(batch, q, k, k, slopes)
+    call = describe_call(batch, q, k, k, None if backend == "hopper" else slopes)
     outputs = Outputs(*(placed(x.zero_()) for x in Outputs.empty(call)))
     grads = Gradients(*(placed(x.zero_()) for x in Gradients.empty(call)))
     upstream = Upstream(q, torch.ones_like(outputs.lse), outputs.out, outputs.stats)
@@ -86,9 +87,16 @@ def test_nor_in_the_cuda_kernels(arch):
     assert any(launch.counts["flops"] for launch in driver.launches)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_nor_in_the_hopper_kernels_which_must_also_end(seed):
+    with attached(CudaDriver("sm_90", multiprocessors=2)) as driver:
+        run_with_bad_boundaries(seed, backend="hopper")
+    assert len(driver.launches) == 5  # each pass makes its work lists
+
+
 @needs_gpu
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["triton", "cuda", "cuda-turing"])
+@pytest.mark.parametrize("name", ["triton", "cuda", "cuda-turing", "hopper"])
 def test_nor_on_a_gpu(name):
     """A stray access hits a guard or ends the context, or compute-sanitizer reports it."""
     with target_named(name) as target:

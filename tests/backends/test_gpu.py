@@ -17,7 +17,7 @@ from varattn.cli.bench.race import Runner
 pytestmark = needs_gpu
 
 
-@pytest.fixture(params=["triton", "cuda"], autouse=True)
+@pytest.fixture(params=["triton", "cuda", "hopper"], autouse=True)
 def backend(request, monkeypatch):
     monkeypatch.setenv("VARATTN_BACKEND", request.param)
     with target_named(request.param):
@@ -86,6 +86,7 @@ def test_real_lengths_from_2_to_16000_with_grouped_heads():
         problem.check(Runner(PEERS["varattn"](problem), problem).both())
 
 
+@pytest.mark.parametrize("backend", ["triton", "cuda"], indirect=True)
 def test_a_graph_draws_new_dropout():
     graph, (out, _) = captured(*inputs(), dropout_p=0.5)
     graph.replay()
@@ -94,12 +95,13 @@ def test_a_graph_draws_new_dropout():
     assert not torch.equal(out, first)
 
 
-def test_the_first_use_of_a_kernel_may_be_captured():
+def test_the_first_use_of_a_kernel_may_be_captured(backend):
     q, cu = inputs()
     step(q, cu)
     graph = torch.cuda.CUDAGraph()
-    q = torch.randn(512, 4, 56, device="cuda", dtype=torch.float16, requires_grad=True)
-    with torch.cuda.graph(graph):  # no other test has this head size
+    size = 256 if backend == "hopper" else 56
+    q = torch.randn(512, 4, size, device="cuda", dtype=torch.float16, requires_grad=True)
+    with torch.cuda.graph(graph):  # no other test has this kind of layer
         results = step(q, cu)
     graph.replay()
     assert all(map(torch.equal, results, step(q, cu)))
@@ -121,9 +123,9 @@ def test_a_new_thread_on_its_own_stream():
     assert all(torch.equal(x, y.cpu()) for x, y in zip(got, want, strict=True))
 
 
-def test_nothing_waits_for_the_device():
+def test_nothing_waits_for_the_device(backend):
     q, cu = inputs()
-    how = {"dropout_p": 0.1, "sinks": torch.ones(4, device="cuda")}
+    how = {"dropout_p": 0.1 * (backend != "hopper"), "sinks": torch.ones(4, device="cuda")}
     step(q, cu, **how)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -146,5 +148,6 @@ def test_boundaries_are_read_only_on_request(monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_the_second_gpu(backend):
+    case = Case([70, 9], size=64, dtype=torch.float16, options=CAUSAL)
     with torch.cuda.device(0):
-        check(draw(Case([70, 9], dtype=torch.float16, options=CAUSAL)), Target(backend, "cuda:1"))
+        check(draw(case), Target(backend, "cuda:1"))

@@ -9,6 +9,7 @@ import varattn
 from tests.accuracy import judge
 from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw, solve
+from tests.targets import with_dropout
 from tools.gpusim.interpreter import interpreted
 
 ROWS = ("q", "k", "v", "dout")
@@ -29,7 +30,8 @@ def same_bits(a, b):
 
 @pytest.mark.parametrize("filler", [3.0, torch.nan, torch.inf])
 def test_neighbours_change_no_bit(target, filler):
-    problem = draw(Case([37, 45, 41], heads=(6, 2), dtype=torch.float16, options=CAUSAL))
+    case = Case([37, 45, 41], heads=(6, 2), dtype=torch.float16, options=CAUSAL)
+    problem = draw(target.fitted(case))
     before = solve(problem, target)
     for name in ROWS:
         getattr(problem, name)[:37] = getattr(problem, name)[82:] = filler
@@ -42,7 +44,7 @@ def test_neighbours_change_no_bit(target, filler):
 def test_same_bits_twice_and_reordered(target, threads):
     threads(2)
     case = Case([1000, 37, 2048], heads=(1, 1), size=16, dtype=torch.float16, options=CAUSAL)
-    problem = draw(case)
+    problem = draw(target.fitted(case))
     first = solve(problem, target)
     assert same_bits(first, solve(problem, target))
 
@@ -59,7 +61,8 @@ def test_same_bits_twice_and_reordered(target, threads):
 @pytest.mark.parametrize(("count", "length"), [(65_536, 2), (8_192, 34)])
 def test_very_many_sequences(target, count, length):
     """The pack repeats four sequences, so every repeat has a known answer."""
-    small = draw(Case([length] * 4, heads=(2, 1), size=16, dtype=torch.float16, options=CAUSAL))
+    case = Case([length] * 4, heads=(2, 1), size=16, dtype=torch.float16, options=CAUSAL)
+    small = draw(target.fitted(case))
     moved = {name: getattr(small, name).repeat(count // 4, 1, 1) for name in ROWS}
     options = {**CAUSAL, "cu_seqlens": boundaries([length] * count)}
     problem = dataclasses.replace(small, options=options, **moved)
@@ -80,6 +83,7 @@ def test_very_many_sequences(target, count, length):
     judge(by_token(results, slice(-4 * length, None)), small)
 
 
+@with_dropout
 @pytest.mark.parametrize("p", [0.25, 0.6])
 def test_dropout_as_seen_from_outside(target, p):
     """With V the identity, the output is the probabilities. This test knows nothing of the hash."""
@@ -95,6 +99,7 @@ def test_dropout_as_seen_from_outside(target, p):
     torch.testing.assert_close(dv.permute(2, 1, 0), dropped, rtol=3e-3, atol=0)
 
 
+@with_dropout
 def test_dropout_follows_the_generator(target):
     q = torch.randn(20, 2, 16, device=target.device, dtype=target.dtype())
     cu = boundaries([20]).to(target.device)

@@ -40,7 +40,7 @@ def test_thirty_steps(family):
 
 def test_every_backend_under_a_model(target, monkeypatch):
     monkeypatch.setenv("VARATTN_BACKEND", target.backend)
-    eager, ours = pair("qwen2")
+    eager, ours = pair("qwen2", head_dim=target.size(8))
     rows = examples([9, 20, 3])
     want = gradients(eager, with_labels(rows))
     batch = {name: x.to(target.device) for name, x in flattened(rows).items()}

@@ -98,7 +98,7 @@ def test_bad_environment(monkeypatch):
 
 
 def test_numpy_scalars_lists_and_strided_indices_are_taken(target):
-    q = torch.randn(9, 2, 8, device=target.device, dtype=target.dtype())
+    q = torch.randn(9, 2, target.size(8), device=target.device, dtype=target.dtype())
     cu = ints(0, -1, 4, -1, 9).to(target.device)[::2]
     got = varattn.varlen_attention(
         q, q, q, cu, np.int64(5), window_size=[np.int32(2), 0], softmax_scale=np.float32(0.5),

@@ -45,7 +45,7 @@ def same_bits(a, b):
 def test_every_layer_gets_the_plain_calls_bits(target):
     attention = OnePlan()
     for seed in range(2):  # the second layer finds its launch ready
-        problem = draw(every_feature(target.dtype()), seed)
+        problem = draw(target.fitted(every_feature(torch.float32)), seed)
         got = check(problem, target, attention=attention)
     with fresh_launches():
         assert same_bits(got, solve(problem, target))
@@ -61,7 +61,7 @@ def test_one_plan_serves_layers_that_differ(target):
     attention = OnePlan()
     for changes in layers:
         case = Case([9, 4], **{"dtype": torch.float16, "options": CAUSAL, **changes})
-        check(draw(case), target, attention=attention)
+        check(draw(target.fitted(case)), target, attention=attention)
 
 
 def test_plans_of_equal_shapes_keep_their_own_masks():
@@ -118,7 +118,7 @@ def test_an_edit_in_place_takes_effect(target, form):
     attention = OnePlan()
     attention.plan = plan
     for lengths, used_k in (([4, 9], [4, 2]), ([11, 2], [1, 2])):
-        problem = draw(Case(lengths, used_k=used_k, dtype=target.dtype(), options=CAUSAL))
+        problem = draw(target.fitted(Case(lengths, used_k=used_k, options=CAUSAL)))
         cu.data.copy_(problem.options["cu_seqlens"])  # `data` hides it from the version counter
         used.data.copy_(problem.options["seqused_k"])
         check(problem, target, attention=attention)
@@ -213,7 +213,7 @@ def test_a_saved_tensor_hook_may_hand_back_another_layout(target, layout):
             return LAYOUTS["misaligned"](x)[0]
         return LAYOUTS[layout](x)[0] if x.ndim == 3 else x.repeat_interleave(2)[::2]
 
-    problem = draw(Case([20, 9], dtype=torch.float16, options=CAUSAL))
+    problem = draw(target.fitted(Case([20, 9], dtype=torch.float16, options=CAUSAL)))
     want = check(problem, target)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
         got = solve(problem, target)
@@ -247,13 +247,14 @@ def test_tf32_in_one_backward_does_not_reach_the_next(matmul):
 
 
 def test_ready_launches_are_few_and_keep_no_tensor(target):
-    q = torch.randn(9, 2, 16, device=target.device, dtype=target.dtype(), requires_grad=True)
+    size = target.size(16)
+    q = torch.randn(9, 2, size, device=target.device, dtype=target.dtype(), requires_grad=True)
     cu = boundaries([9]).to(target.device)
     varattn.Plan(cu, backend=target.backend)(q, q, q).sum().backward()
     alive = [weakref.ref(x) for x in (q, cu, q.grad)]
     del q, cu
     if target.interpreted or target.stand_in:  # they note the last launch's tensors
-        q = torch.ones(1, 2, 16, dtype=target.dtype())
+        q = torch.ones(1, 2, size, dtype=target.dtype())
         varattn.varlen_attention(q, q, q, boundaries([1]), backend=target.backend)
     gc.collect()
     assert (bool(launch.ready), [x() for x in alive]) == (True, [None] * 3)

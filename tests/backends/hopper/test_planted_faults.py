@@ -23,7 +23,9 @@ FAULTS = {
     "no wait for a product": (
         DQ, "bwd_dq.cu", "await_products<1>(dp);", "await_products<2>(dp);", "result of a wgmma"
     ),
-    "no wait for a store": (FORWARD, "block.cuh", "ptx::wait_for_store_reads();", "", UNREAD),
+    "no wait for a store": (
+        FORWARD, "block.cuh", "ptx::wait_for_store_reads();", "", f"{UNREAD}|still reads"
+    ),
     "no wait for the other warps' products": (
         DKV, "bwd_dkv.cu", "me.wait_for_readers(kKeyTiles == 1);", "", UNREAD
     ),
