@@ -7,10 +7,12 @@ import torch
 
 import varattn
 from tests.accuracy import judge
+from tests.backends.hopper.lists import recorded_lists
 from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw, solve
 from tests.targets import with_dropout
 from tools.gpusim.interpreter import interpreted
+from varattn.backends.hopper.variants import DKV, KERNELS
 
 ROWS = ("q", "k", "v", "dout")
 
@@ -22,6 +24,22 @@ def by_token(results, rows):
 def both_ends(programs):
     """All of a huge grid would take an hour with no GPU."""
     return [x for x in range(programs) if min(x, programs - x) < 16]
+
+
+def solve_both_ends_on_hopper(problem, target, count):
+    """With a block for each entry of the work list, those of the outer sequences can be picked."""
+    driver = target.stand_in
+
+    def choose(blocks):
+        if (kernel := driver.launches[-1].name) not in KERNELS:
+            return None
+        (_, busy), *entries = lists[kernel == DKV].tolist()
+        assert busy <= blocks
+        return [at for at, (_, b) in enumerate(entries[:busy]) if not 4 <= b < count - 4]
+
+    driver.multiprocessors, driver.choose_blocks = 10**6, choose
+    with recorded_lists() as lists:
+        return solve(problem, target)
 
 
 def same_bits(a, b):
@@ -70,6 +88,8 @@ def test_very_many_sequences(target, count, length):
         with interpreted(choose_programs=both_ends) as run:
             results = solve(problem, target)
         assert all(grid[0] < 2.1 * count for _, grid, _ in run.launches)
+    elif target.stand_in and target.backend == "hopper":
+        results = solve_both_ends_on_hopper(problem, target, count)
     elif target.stand_in:
         target.stand_in.choose_blocks = both_ends
         results = solve(problem, target)

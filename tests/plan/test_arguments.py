@@ -14,8 +14,9 @@ def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def call(**changes):
-    arguments = {"q": torch.ones(6, 4, 8), "k": torch.ones(6, 2, 8), "v": torch.ones(6, 2, 8)}
+def call(size=8, keys=6, **changes):
+    q, k = torch.ones(6, 4, size), torch.ones(keys, 2, size)
+    arguments = {"q": q, "k": k, "v": k}
     return varattn.varlen_attention(**{**arguments, "cu_seqlens": ints(0, 2, 6), **changes})
 
 
@@ -67,7 +68,7 @@ BAD_BOUNDARIES = [
     ({"cu_seqlens": ints(0, 2, 7)}, "cu_seqlens ends at 7"),
     ({"cu_seqlens": torch.tensor([0, 2, 2**32 + 6])}, "cu_seqlens ends at 4294967302"),
     ({"cu_seqlens_k": ints(0, 2, 9)}, "cu_seqlens_k ends at 9"),
-    ({"k": torch.ones(5, 2, 8), "v": torch.ones(5, 2, 8)}, "cu_seqlens (also the keys') ends at 6"),
+    ({"keys": 5}, "cu_seqlens (also the keys') ends at 6"),
     ({"seqused_q": ints(3, 4)}, "seqused_q[0] is 3"),
     ({"seqused_k": ints(2, -1)}, "seqused_k[1] is -1"),
 ]
@@ -84,11 +85,11 @@ def test_bad_argument(changes, kind, words):
 @pytest.mark.parametrize(("changes", "words"), BAD_BOUNDARIES)
 def test_bad_boundaries_on_the_cpu(backend, changes, words):
     with (
-        target_named(backend),
+        target_named(backend) as target,
         torch.autocast("cpu", torch.float16),
         pytest.raises(ValueError, match=re.escape(words)),
     ):
-        call(backend=backend, **changes)
+        call(target.size(8), backend=backend, **changes)
 
 
 def test_bad_environment(monkeypatch):

@@ -12,12 +12,13 @@ from cuda.bindings.driver import CUresult
 
 import varattn
 from tests import ROOT
+from tests.backends.hopper.lists import recorded_lists
 from tests.cases import CAUSAL
 from tests.problem import LAYOUTS, Case, boundaries, draw, solve
 from tests.targets import Target
 from tools.gpusim import fresh_launches, libcuda
 from tools.gpusim.cuda_driver import CudaDriver, attached
-from varattn.backends.hopper import proven, tensor_maps, work_lists
+from varattn.backends.hopper import proven, tensor_maps
 from varattn.backends.hopper.variants import DKV, DQ, FORWARD, ListMaker
 
 HOPPER = Target("hopper")
@@ -158,18 +159,15 @@ class TestWorkLists:
 
     def test_heavy_runs_come_first_and_stay_whole(self, driver):
         driver.choose_blocks = lambda count: None if driver.launches[-1].name == LISTS else []
-        made, make = [], work_lists.WorkLists._make
         q, cu = heads(3000), boundaries([100, 700, 0, 2200])
-        with mock.patch.object(
-            work_lists.WorkLists, "_make", lambda *x: made.append(make(*x)) or made[0]
-        ):
+        with recorded_lists() as lists:
             varattn.varlen_attention(q, q, q, cu, causal=True, backend="hopper")
         for words, order in zip(
-            made[0],
+            lists,
             ([3] * 16 + [1] * 6 + [3] * 2 + [0], [3] * 12 + [1] * 4 + [3] * 4 + [1, 1, 3, 3, 0]),
             strict=True,
         ):
-            (drawn, busy), *entries = words.view(-1, 2).tolist()
+            (drawn, busy), *entries = words.tolist()
             assert (drawn, sorted(number for number, _ in entries)) == (0, [*range(len(entries))])
             assert [sequence for _, sequence in entries[:busy]] == order
 

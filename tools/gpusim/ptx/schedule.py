@@ -40,27 +40,31 @@ class Schedule:
         self.batch.shared.synchronise()
         self.batch.signals.require_finished()
 
-    def _choose(self) -> tuple[int, Mask]:
+    def _choose(self) -> tuple[int, Mask | bool]:
+        """An instruction to run from, and which threads may run: one warpgroup, or all."""
         if self.order is None:
-            return (place := min(self.ready)), self.ready.pop(place)
+            return min(self.ready), True
         if self.moved and self.order.random() < 0.5:  # a gate may have opened
             self._wake()
         thread = self.order.choice(np.flatnonzero(self.order.choice([*self.ready.values()])))
         group = np.arange(self.batch.threads) // GROUP == thread // GROUP
-        place = min(at for at, threads in self.ready.items() if (threads & group).any())
-        threads = self.ready.pop(place)
-        self._send(threads & ~group, place)
-        return place, threads & group
+        return min(at for at, threads in self.ready.items() if (threads & group).any()), group
 
-    def _run_from(self, place: int, threads: Mask) -> None:
-        """Run these threads until they branch, return or all have to wait."""
+    def _take(self, place: int, among: Mask | bool) -> Mask:
+        threads = self.ready.pop(place)
+        self._send(threads & np.logical_not(among), place)
+        return threads & among
+
+    def _run_from(self, place: int, among: Mask | bool) -> None:
+        """Run threads until they branch, return or all have to wait. Those that they meet join."""
         batch, products = self.batch, self.batch.products
-        batch.enter(threads)
+        batch.enter(self._take(place, among))
         while True:
             instruction = batch.instruction = self.code[place]
-            for others in (self.held,) if self.order else (self.ready, self.held):
-                if place in others:
-                    batch.enter(batch.here | others.pop(place))
+            if place in self.ready:
+                batch.enter(batch.here | self._take(place, among))
+            if place in self.held:
+                batch.enter(batch.here | self.held.pop(place))
             try:
                 if instruction.name in ("bra", "ret"):
                     return self._branch(place, instruction)
