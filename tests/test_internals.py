@@ -62,6 +62,15 @@ def test_tensors_with_no_values():
     assert list(map(internals.has_values, (x, x.to("meta"), fake))) == [True, False, False]
 
 
+def test_edits_in_place_are_counted():
+    x = torch.ones(2)
+    before = internals.edit_count(x)
+    x[:1].add_(1)
+    with torch.inference_mode():
+        uncounted = torch.ones(2).add_(1)
+    assert (internals.edit_count(x) - before, internals.edit_count(uncounted)) == (1, 0)
+
+
 def test_mapped_tensors():
     seen, ones = [], torch.ones(2)
 

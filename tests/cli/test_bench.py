@@ -90,6 +90,18 @@ def test_the_cuda_backend_as_the_first_choice_and_beside_it(bench, monkeypatch):
     assert (code, "varattn-cuda: not timed: its" in out) == (1, True)
 
 
+def test_the_hopper_backend_is_raced_on_its_card_alone(bench, monkeypatch):
+    arguments = ("--lengths", "20,3", "--dtype", "float16", "--head-size", 64)
+    arguments += ("--peers", "varattn-hopper", "--out")
+    monkeypatch.setattr(command, "ceilings", lambda *_: collections.defaultdict(float))
+    with attached(CudaDriver("sm_90", multiprocessors=2)) as driver:
+        code, out, _ = bench(*arguments, "raced")
+    assert (code, "\nvarattn-hopper " in out, len(driver.launches) > 3) == (0, True, True)
+    with attached(CudaDriver("sm_80")):
+        code, out, _ = bench(*arguments, "refused")
+    assert (code, "this GPU is sm_80" in out) == (0, True)
+
+
 @pytest.mark.parametrize("which", range(4))
 def test_each_result_is_checked(which):
     problem = Problem([20, 7], SHAPE)

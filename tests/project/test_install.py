@@ -28,9 +28,11 @@ print(varattn.__file__.startswith(sys.prefix), all(p.grad.any() for p in model.p
 COMPILE_CUDA = """
 import os, sys
 from varattn.backends.cuda import compiler, variants
+from varattn.backends.hopper.variants import FORWARD, Variant
 os.environ["VARATTN_CACHE_DIR"] = os.environ["PATH"] = "empty"
-image = compiler.image_of(variants.Variant("varattn_fwd", False, 8, 8, 1), "sm_75")
-print(compiler.__file__.startswith(sys.prefix), image[1:4].decode())
+turing = compiler.image_of(variants.Variant("varattn_fwd", False, 8, 8, 1), "sm_75")
+hopper = compiler.image_of(Variant.tuned(FORWARD, False, 64, 1, False), "sm_90a")
+print(compiler.__file__.startswith(sys.prefix), turing[1:4].decode(), hopper[1:4].decode())
 """
 
 
@@ -76,9 +78,8 @@ def test_a_wheel_built_from_the_sdist(source, environment):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     environment.install(next(source.glob("dist/*.whl")))
     assert environment.main_job() == "True True 0"
-    assert (
-        run(environment.python, "-c", COMPILE_CUDA, cwd=environment.folder).stdout == "True ELF\n"
-    )
+    compiled = run(environment.python, "-c", COMPILE_CUDA, cwd=environment.folder)
+    assert compiled.stdout == "True ELF ELF\n"
     assert "compare" in run(environment.folder / "bin" / "varattn", "--help", cwd="/").stdout
 
 

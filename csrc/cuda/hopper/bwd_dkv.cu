@@ -28,18 +28,21 @@ struct ColumnStatistics {
   // Whether any of the step's queries must be shifted. Each lane looks at two.
   VARATTN_INLINE bool any_shifted() const {
     const Probabilities how = {a};
-    const ptx::TwoFloats row_max = ptx::load_two_floats(start(kRowMax) + lane() * 2 * sizeof(float));
+    const auto row_max = ptx::load_two_floats(start(kRowMax) + lane() * 2 * sizeof(float));
     return in_any_lane(how.needs_shift(row_max.x[0]) | how.needs_shift(row_max.x[1]));
   }
 
   // Returns P, and leaves in s its product with the softcap's derivative.
-  VARATTN_INLINE Operand<kStep> to_probabilities(Sums<kStep>& s, StepNote step, bool shifted) const {
+  VARATTN_INLINE Operand<kStep> to_probabilities(Sums<kStep>& s, StepNote step,
+                                                 bool shifted) const {
     const Probabilities how = {a};
     apply_softcap(a, s);
     if (shifted) {
       VARATTN_UNROLLED(n, kPairs) {
         const ptx::TwoFloats row_max = pair(kRowMax, n);
-        VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, 2) how.shift(s(i, 2 * n + j), row_max.x[j]);
+        VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, 2) {
+          how.shift(s(i, 2 * n + j), row_max.x[j]);
+        }
       }
     }
     apply_mask<Axis::keys>(a.p, s, step);

@@ -8,7 +8,8 @@ using namespace varattn;
 // An item's stage holds Q and then dQ, and each row's maximum and log-sum. A step's stage holds K
 // and V. Before the steps, one such stage for each consumer brings its O. dO comes with that if it
 // moves on to registers, and otherwise stays behind Q.
-constexpr int kItemTiles = (kInRegisters ? 1 : 2) * kConsumers, kPassingTiles = kInRegisters ? 2 : 1;
+constexpr int kItemTiles = (kInRegisters ? 1 : 2) * kConsumers;
+constexpr int kPassingTiles = kInRegisters ? 2 : 1;
 static_assert(kPassingTiles * RowTile::kBytes <= 2 * StepTile::kBytes);
 
 VARATTN_INLINE RowTile dout_tile(Stage item, Stage passing, int consumer) {

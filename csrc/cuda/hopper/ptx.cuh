@@ -61,8 +61,8 @@ struct Barrier {
   }
 
   // A whole warp waits until the latest phase to have ended has this parity. A new barrier passes
-  // parity 1. The branch is marked uniform, or ptxas would keep a ring's addresses out of the uniform
-  // registers, from which wgmma takes its descriptors.
+  // parity 1. The branch is marked uniform, or ptxas would keep a ring's addresses out of the
+  // uniform registers, from which wgmma takes its descriptors.
   VARATTN_INLINE void wait(unsigned parity) const {
     asm volatile("{ .reg .pred ended;"
                  "  again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"

@@ -87,7 +87,8 @@ class Item {
     const int columns = lesser(kStepTokens, part.tokens.end - first);
     const int live = columns - (part.diagonal - first + ahead);
     const Range top = seen_by_any(p, kAxis, live, columns, {0, 1});
-    const Range bottom = seen_by_any(p, kAxis, live, columns, {kConsumerTokens - 1, kConsumerTokens});
+    const Range bottom =
+        seen_by_any(p, kAxis, live, columns, {kConsumerTokens - 1, kConsumerTokens});
     // Keys past a span's end must be masked. Queries there load as zeros, and so add nothing.
     const bool on_edge = bottom.begin > 0 || top.end < (kByQueries ? kStepTokens : columns);
     const bool hidden = bottom.end <= top.begin || note.first + ahead >= note.live_end;
@@ -103,7 +104,7 @@ class Item {
 // looked at together: they are still without rows unless the boundaries have changed.
 template <Axis kAxis, class Visit>
 VARATTN_INLINE void for_each_item(const Params& p, WorkList* list, Visit visit) {
-  constexpr unsigned kTogether = 16;  // entries in a row under one head, as they share what they read
+  constexpr unsigned kTogether = 16;  // entries in a row under one head, which share reads
   const Tiling tiling = {p, kAxis, kItemTokens};
   const unsigned entries = tiling.numbers(), heads = p.kv_heads;
   const unsigned busy = (list->busy + kTogether - 1) / kTogether * kTogether;

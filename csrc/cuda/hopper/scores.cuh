@@ -38,7 +38,8 @@ VARATTN_INLINE unsigned columns_before(unsigned column) {
 template <Axis kAxis>
 VARATTN_INLINE void apply_mask(const Params& p, Sums<kStep>& s, StepNote step) {
   if (!(step.flags & StepNote::kOnEdge)) return;
-  constexpr int kTokenRows = kAxis == Axis::queries ? kGroup : 1, kTokenColumns = kGroup / kTokenRows;
+  constexpr int kTokenRows = kAxis == Axis::queries ? kGroup : 1;
+  constexpr int kTokenColumns = kGroup / kTokenRows;
   VARATTN_UNROLLED(i, kLaneRows) {
     const int token = unsigned(row_in_tile(i)) / kTokenRows;
     const Range seen = seen_by_any(p, kAxis, step.live, step.other_live, {token, token + 1});

@@ -66,7 +66,9 @@ struct SharedTile {
   VARATTN_INLINE Shared panel(int n) const { return address + n * kPanelBytes; }
 
   // The tile's columns from this one on, which starts a panel.
-  VARATTN_INLINE SharedTile from_column(int column) const { return {panel(column / kPanelColumns)}; }
+  VARATTN_INLINE SharedTile from_column(int column) const {
+    return {panel(column / kPanelColumns)};
+  }
 
   // Columns 16 k to 16 k + 15, for a product that sums over the head.
   VARATTN_INLINE ptx::Descriptor along_head(int k) const {

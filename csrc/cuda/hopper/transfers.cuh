@@ -48,7 +48,8 @@ VARATTN_INLINE void load_query_tile(RowTile to, const ptx::TensorMap& map, const
 }
 
 // Stores the results that the consumers left in the first two tiles of their item's stage.
-VARATTN_INLINE void store_query_tiles(const ptx::TensorMap& map, const ItemNote& item, Stage stage) {
+VARATTN_INLINE void store_query_tiles(const ptx::TensorMap& map, const ItemNote& item,
+                                      Stage stage) {
   VARATTN_UNROLLED(consumer, kConsumers) {
     store_tile(map, item.kv_head * kGroup, {first_query(item, consumer), item.end},
                RowTile{stage.tiles} + consumer);

@@ -37,8 +37,8 @@ VARATTN_INLINE Range seen_by_any(const Params& p, Axis axis, int live, int other
   return Band{other_live, live, p.left, p.right, 1}.rows_of_keys(tokens);
 }
 
-// Sequence b's first tile has the number cu[b] / tokens + b + 1. That rises strictly and leaves room
-// for all its tiles. Unused tokens count as two more sequences, as in `any_slot`.
+// Sequence b's first tile has the number cu[b] / tokens + b + 1. That rises strictly and leaves
+// room for all its tiles. Unused tokens count as two more sequences, as in `any_slot`.
 struct Tiling {
   const Params& p;
   Axis axis;

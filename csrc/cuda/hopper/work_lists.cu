@@ -1,8 +1,8 @@
 // Makes the work lists: block 0 that of the query tiles, and block 1 that of the key tiles.
 //
-// It is a counting sort of runs, which are a few tiles in a row from one sequence. The runs with the
-// most work come first, so that the blocks end together. A run stays whole, so that its tiles find
-// the tokens that they all read in L2.
+// It is a counting sort of runs, which are a few tiles in a row from one sequence. The runs with
+// the most work come first, so that the blocks end together. A run stays whole, so that its tiles
+// find the tokens that they all read in L2.
 #include "hopper/work_list.cuh"
 #include "warp.cuh"
 
