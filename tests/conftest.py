@@ -66,6 +66,13 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
+def _own_environment():
+    """PEFT's BOFT, for one, leaves CXX=gcc behind, with which a later install links wrongly."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _own_launches():
     """A ready launch would hide what a test has patched."""
     with fresh_launches():

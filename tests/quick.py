@@ -8,10 +8,13 @@ _SLOW_FILES = (
     *("hf/test_distributed.py", "hf/test_trainers.py", "hf/test_stalls.py", "cli/test_compare.py"),
     *("triton/test_compile.py", "triton/test_emulated.py", "triton/test_launch.py"),
     *("cuda/test_kernels.py", "tools/test_gpu_check.py", "tools/test_emulator.py"),
+    *("hopper/test_kernels.py", "hopper/test_launch.py", "hopper/test_planted_faults.py"),
+    *("tools/test_emulator_tma.py", "cli/test_child.py", "hf/test_whole_rows.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),
     *("TestEachInstructionSet", "out_of_memory_raises", "python_calls", "tf32", "test_nor_in"),
+    *("child_process", "is_raced"),
 )
 _ON_GPU_BACKENDS = (
     *("every feature in torch.float16", "seqused", "NaN past the last boundary"),

@@ -68,7 +68,7 @@ class CudaDriver:
     def __init__(self, arch: str, multiprocessors: int | None = None) -> None:
         self.arch = int(arch[3:])
         self.multiprocessors = multiprocessors or CARDS[arch][1]
-        self.most_shared = CARDS[arch][0]
+        self.most_shared = CARDS[arch][0] if arch in CARDS else _MOST_STATIC_SHARED
         self.thread, self.started = _Thread(), False
         self.modules: list[tuple[bytes, int]] = []
         self.kernels: list[Kernel] = []

@@ -106,7 +106,7 @@ class Plan:
         if q is None or k is None or v is None or cu_q.is_meta:
             return None
 
-        settings = self._settings or self._read_environment()
+        settings, inputs = self._settings or self._read_environment(), (q, k, v, sinks)
         if torch.is_autocast_enabled(self._device_type):
             q, k, v = autocast(self._device_type, q, k, v)
         # The key holds all that the checks look at, so a call whose key is known is valid. It
@@ -133,5 +133,5 @@ class Plan:
             seed = draw_seed(q.device) if dropout_p else None
             call = Call(q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *launch.scalars)
         if self._boundaries is not None:
-            call = self._boundaries.checked(call)
+            call = self._boundaries.checked(call, inputs)
         return call, LaunchWithMemo(launch, self._memo) if launch.uses_a_memo else launch

@@ -17,13 +17,14 @@ class CheckedBoundaries:
         self._tensors = [x for x in (*tensors, batch.used_q, batch.used_k) if x is not None]
         self._sequences, self._contents = Sequences(batch), self._read()
 
-    def checked(self, call: Call) -> Call:
-        """The call with a copy of the boundaries, which no edit before the backward can reach."""
+    def checked(self, call: Call, inputs: tuple[Tensor | None, ...]) -> Call:
+        """The call, with a copy of the boundaries for the backward if `inputs` will need one."""
         contents = self._read()
         if contents != self._contents:
             self._sequences, self._contents = Sequences(call), contents
         self._sequences.require_within(call)
-        return call.with_indices(Tensor.clone)
+        has_a_backward = any(x is not None and x.requires_grad for x in inputs)
+        return call.with_indices(Tensor.clone) if has_a_backward else call
 
     def _read(self) -> list[bytes]:
         return [x.cpu().numpy().tobytes() for x in self._tensors]

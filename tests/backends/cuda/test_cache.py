@@ -38,7 +38,7 @@ def test_whatever_changes_the_code_changes_the_entry(monkeypatch):
             compiler.image_of(variant._replace(**{name: other}), "sm_75")
         with mock.patch.object(compiler, "version", return_value=(99, 0)):
             compiler.image_of(variant, "sm_75")
-        for name in (b"mask.h", b"fwd.cu"):
+        for name in (b"mask.h", b"mma_sync/fwd.cu"):
             with mock.patch.dict(compiler.sources(), {name: b""}):
                 compiler.image_of(variant, "sm_75")
         assert compile_.call_count == 5 + len(variant)
