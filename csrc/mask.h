@@ -44,15 +44,16 @@ VARATTN_INLINE Range tokens_of(const Side& side, int b) {
 // One sequence's mask. Row r is query r / group. Neither end of a range falls as its index rises.
 struct Band {
   int queries, keys, left, right, group;
+  int offset = keys - queries;  // the first query's position among the keys
 
-  VARATTN_INLINE int position(int query) const { return query + (keys - queries); }
+  VARATTN_INLINE int position(int query) const { return query + offset; }
 
   VARATTN_INLINE Range keys_of_query(int query) const {
     return around(position(query), left, right, keys);
   }
 
   VARATTN_INLINE Range queries_of_key(int key) const {
-    return around(key + (queries - keys), right, left, queries);
+    return around(key - offset, right, left, queries);
   }
 
   // The keys that any of these rows sees.
@@ -66,7 +67,8 @@ struct Band {
   }
 
  private:
-  // [centre - before, centre + after] within [0, length), in an order that cannot overflow.
+  // [centre - before, centre + after] within [0, length), in an order that cannot overflow. If that
+  // is empty, its begin may lie past the length.
   static VARATTN_INLINE Range around(int centre, int before, int after, int length) {
     return {greater(centre, before) - before,
             greater(lesser(centre, length - 1 - after) + after + 1, 0)};

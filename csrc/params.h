@@ -13,6 +13,8 @@ namespace varattn {
 
 using Offset = long long;
 
+constexpr int kUnbounded = 0x7FFFFFFF;
+
 enum class Dtype : int { float32 = 0, float16 = 1, bfloat16 = 2 };
 
 // A (tokens, heads, size) tensor whose last dimension is dense. Strides are in elements.
@@ -32,7 +34,7 @@ struct Params {
   Dtype dtype;
   int sequences, kv_heads, group, head_size, value_size;
   Side queries, keys;
-  int left, right;  // the window; INT_MAX is unbounded
+  int left, right;  // the window; a side may be kUnbounded
   float scale, softcap;
   const float* slopes;  // (sequences, heads) over the scale, or null
   Offset slopes_stride;
@@ -51,6 +53,10 @@ struct Params {
   Rows dk_sum, dv_sum;  // float32 partial sums, laid out as each backend needs
   const float* dlse;    // (heads, tokens), or null
   float* delta;
+
+  // Either of these makes the pack a forest. See forest.h.
+  const int* parents;                  // (sequences), or null
+  const unsigned char* bidirectional;  // (sequences), or null
 };
 
 }  // namespace varattn

@@ -142,8 +142,8 @@ def _magnitudes(problem, options):
         lse_terms = 1 + lse.abs() + (p * scale * (q @ k.mT)).sum(2)
         sums["lse"][:, block.queries] = lse_terms.nan_to_num(posinf=0)
         sums["dq"][block.queries] = scale * (ds @ k).transpose(0, 1)
-        sums["dk"][block.keys] = scale * by_key_head(ds.mT @ q)
-        sums["dv"][block.keys] = by_key_head((p * block.kept).mT @ dout.abs())
+        sums["dk"][block.keys] += scale * by_key_head(ds.mT @ q)
+        sums["dv"][block.keys] += by_key_head((p * block.kept).mT @ dout.abs())
         if problem.sinks is not None:
             sums["dsinks"] += ((problem.sinks[:, None] - lse).exp().nan_to_num() * delta).sum(1)
     return sums

@@ -1,5 +1,6 @@
 """The one table of cases that every backend must pass."""
 
+import dataclasses
 import random
 
 import torch
@@ -17,6 +18,19 @@ def every_feature(dtype, size=32, **changes):
         [75, 4, 90], [100, 9, 50], (6, 2), size, dtype=dtype, unused=(3, 5), alibi="sequence",
         sinks=True, loss="both", **fields,
     )  # fmt: skip
+
+
+def forest_with_every_feature(dtype, size=32):
+    return Case(
+        [70, 9, 0, 40, 33, 5, 20], None, (6, 2), size, dtype=dtype, unused=(3, 5), alibi="sequence",
+        sinks=True, loss="both", used_q=[70, 9, 0, 31, 33, 0, 20], used_k=[66, 0, 0, 40, 20, 5, 20],
+        parents=[-1, 0, 1, 2, 0, -1, 5], bidirectional=[1, 0, 1, 1, 0, 0, 0],
+        options={**EVERYTHING, **CAUSAL},
+    )  # fmt: skip
+
+
+def chain(count):
+    return list(range(-1, count - 1))
 
 
 CASES = {
@@ -73,6 +87,39 @@ CASES = {
     "a scale of 0": Case([40], alibi="head", options={**CAUSAL, "softmax_scale": 0.0}),
     "sharp scores": Case([200], spread=6, dtype=bfloat16, options=CAUSAL),
     **{f"every feature in {dtype}": every_feature(dtype) for dtype in (float16, bfloat16, float32)},
+    # Forests
+    "a prompt and its completions": Case([150, 20, 70, 1], parents=[-1, 0, 0, 0], options=CAUSAL),
+    "two trees, not causal": Case([30, 9, 70, 5, 8], parents=[-1, 0, -1, 2, 3]),
+    "a forest of roots": Case([9, 70], used_k=[4, 70], parents=[-1, -1], options=CAUSAL),
+    "a forest of no sequences": Case([], unused=(2, 3), parents=[], bidirectional=[]),
+    "empty ancestors": Case([0, 0, 9, 0, 7, 4], parents=[-1, 0, 1, 2, 3, 0], options=CAUSAL),
+    "bidirectional with no parents": Case([70, 9], bidirectional=[1, 0], options=CAUSAL),
+    "an image between texts": Case(
+        [20, 140, 9], parents=chain(3), bidirectional=[0, 1, 0], options=CAUSAL
+    ),
+    "masked runs in a chain": Case(
+        [9, 20, 70, 5, 8], used_k=[0, 20, 0, 5, 0], parents=chain(5), loss="both", options=CAUSAL
+    ),
+    "a window that ends among the ancestors": Case(
+        [100, 30, 60, 50], parents=[-1, 0, 1, 0], alibi="head", options={"window_size": (45, 3)}
+    ),
+    "a window that hidden keys leave empty": Case(
+        [150, 40, 9],
+        used_k=[20, 3, 0],
+        parents=chain(3),
+        sinks=True,
+        options={"window_size": (9, 0)},
+    ),
+    "more descendants than a search takes at once": Case(
+        [3] + [1, 0, 2] * 12, heads=(1, 1), parents=[-1] + [0] * 35 + [-1], options=CAUSAL
+    ),
+    "a parent whose rows are split": Case(
+        [40, 300, 280], heads=(4, 1), parents=[-1, 0, 0], index_dtype=torch.int64, options=CAUSAL
+    ),
+    **{
+        f"a forest with every feature in {dtype}": forest_with_every_feature(dtype)
+        for dtype in (float16, bfloat16)
+    },
     # Heads
     "14 heads on 2": Case([50, 21], heads=(14, 2), size=64, dtype=bfloat16, options=CAUSAL),
     "a group larger than a tile": Case([3, 2], heads=(200, 1), size=16, options=CAUSAL),
@@ -131,4 +178,37 @@ def random_case(seed):
         layout=rng.choice(["dense", "dense", "heads first", "odd strides"]),
         max_seqlen=maybe(rng.randint(1, 5000)),
         options={name: value for name, value in options.items() if value is not None},
+    )
+
+
+def random_parents(rng, count):
+    parents, path = [], []
+    for b in range(count):
+        del path[rng.choice([len(path), rng.randint(0, len(path))]) :]
+        parents.append(path[-1] if path else -1)
+        path.append(b)
+    return parents
+
+
+def random_forest(seed, own_key_lengths=False):
+    """With `own_key_lengths`, it is one that only varattn itself may ask for."""
+    rng, case = random.Random(-seed), random_case(seed)
+    count = rng.randint(2, 7)
+
+    def lengths():
+        return [rng.choice([0, 1, rng.randint(2, 20), rng.randint(20, 100)]) for _ in range(count)]
+
+    def used(slots):
+        return [rng.choice([0, n, n, rng.randint(0, n)]) for n in slots] if seed % 2 else None
+
+    queries, keys = lengths(), lengths() if own_key_lengths else None
+    both_ways = case.options.get("causal") and rng.random() < 0.6
+    return dataclasses.replace(
+        case,
+        lengths=queries,
+        key_lengths=keys,
+        used_q=used(queries) if rng.random() < 0.5 else None,
+        used_k=used(keys or queries),
+        parents=random_parents(rng, count),
+        bidirectional=[rng.random() < 0.4 for _ in queries] if both_ways else None,
     )

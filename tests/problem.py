@@ -31,6 +31,8 @@ class Case:
     index_dtype: torch.dtype = torch.int32
     max_seqlen: object = None
     options: dict = dataclasses.field(default_factory=dict)
+    parents: list | None = None
+    bidirectional: list | None = None
 
 
 @dataclasses.dataclass
@@ -82,9 +84,15 @@ def draw(case, seed=0):
     options = {"cu_seqlens": cu_q, **case.options}
     if case.key_lengths is not None:
         options["cu_seqlens_k"] = cu_k
-    for name, used in (("seqused_q", case.used_q), ("seqused_k", case.used_k)):
-        if used is not None:
-            options[name] = torch.tensor(used, dtype=case.index_dtype)
+    for name, values in (
+        ("seqused_q", case.used_q),
+        ("seqused_k", case.used_k),
+        ("parents", case.parents),
+    ):
+        if values is not None:
+            options[name] = torch.tensor(values, dtype=case.index_dtype)
+    if case.bidirectional is not None:
+        options["bidirectional"] = torch.tensor(case.bidirectional, dtype=torch.bool)
     if case.alibi:
         shape = (heads,) if case.alibi == "head" else (len(case.lengths), heads)
         options["alibi_slopes"] = torch.rand(shape, generator=rng) * 0.3

@@ -60,7 +60,7 @@ def test_control_a_fault_in_the_backends_generator_is_caught(monkeypatch):
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
 def test_dropout_has_its_rate_and_no_pattern(p):
     seeds = (n * (2**33 + 12345) for n in range(4))
-    kept = torch.stack([reference.dropout_mask(x, 4, slice(0, 256), 256, p) for x in seeds])
+    kept = torch.stack([reference.dropout_mask(x, 4, slice(0, 256), range(256), p) for x in seeds])
     z = (kept.double() - (1 - p)) / math.sqrt(p * (1 - p))
     limit = 4.5 / math.sqrt(z.numel())  # standard errors
     assert abs(z.mean()) < limit

@@ -1,7 +1,7 @@
 """Importing this teaches `FlopCounterMode` our ops. `_varattn_hook` does so once that is loaded.
 
 They are counted as torch counts SDPA on each sequence alone, so that the two can be compared: every
-query with every key of its sequence, whatever the mask.
+query with every key of its sequence and of its ancestors, whatever the mask.
 """
 
 from typing import Any
@@ -37,6 +37,9 @@ def _flops(fields: tuple[Any, ...], over_keys: int, over_values: int) -> int:
     else:
         if extras:  # a table's first extra starts with the number of its sequences
             call = call.first_sequences(int(extras[0][0]))
-        _, used_q, _, used_k = Sequences(call).spans()
+        sequences = Sequences(call)
+        _, used_q, _, used_k = sequences.spans()
+        if sequences.forest is not None:
+            used_k = used_k + sequences.forest.over_ancestors(used_k)
         scores = int(used_q @ used_k)
     return 2 * scores * heads * (over_keys * size + over_values * value_size)

@@ -31,7 +31,9 @@ _SCALARS = 8  # they end both schemas
 
 def _define(name: str, schema: str, plain_op: Any, table_op: Any) -> None:
     def redirect(*fields: Any) -> Any:
-        (*tensors, extent, real_k), scalars = fields[:-_SCALARS], fields[-_SCALARS:]
+        (*before, slopes, sinks, seed, extent, real_k) = fields[:-_SCALARS]
+        no_forest, scalars = (None, None), fields[-_SCALARS:]
+        tensors = (*before, *no_forest, slopes, sinks, seed)
         if extent is None:
             return plain_op(*tensors, *scalars)
         return table_op(*tensors, *scalars, extent, real_k)

@@ -19,8 +19,9 @@ from varattn.backends.launch import AnyLaunch, Launch, launch_for
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
-    "Tensor? slopes, Tensor? sinks, Tensor? seed, SymInt longest_q, SymInt longest_k, "
-    "SymInt left, SymInt right, float scale, float softcap, float dropout_p, str? backend"
+    "Tensor? parents, Tensor? bidirectional, Tensor? slopes, Tensor? sinks, Tensor? seed, "
+    "SymInt longest_q, SymInt longest_k, SymInt left, SymInt right, float scale, float softcap, "
+    "float dropout_p, str? backend"
 )
 _UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
 _CALL_FIELDS, _UPSTREAM_FIELDS = len(Call._fields), len(Upstream._fields)

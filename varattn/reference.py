@@ -4,7 +4,7 @@ It computes in the dtype of its inputs. Pass float64 for the truth, or a kernel'
 error that plain PyTorch makes. It imports nothing from the code that it judges.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,10 @@ from torch import Tensor
 
 
 class Block(NamedTuple):
-    """One sequence's square on the diagonal."""
+    """One sequence's queries, and its keys after those of its ancestors."""
 
     queries: slice
-    keys: slice
+    keys: Tensor  # rows of the pack
     scores: Tensor  # (H, Lq, Lk), -inf where a key is not seen
     kept: Tensor  # broadcasts to scores: 0 where dropped, else 1 / (1 - p)
 
@@ -66,18 +66,24 @@ def blocks(
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0.0,
     seed: Tensor | None = None,
+    parents: Tensor | None = None,
+    bidirectional: Tensor | None = None,
 ) -> Iterator[Block]:
     """Every sequence's scores. The arguments mean what they do in `varlen_attention`."""
     heads = q.shape[1]
     scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
     left, right = window_size[0], 0 if causal else window_size[1]
-    all_queries = _slices(cu_seqlens, seqused_q)
-    all_keys = _slices(cu_seqlens if cu_seqlens_k is None else cu_seqlens_k, seqused_k)
+    cu_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+    all_keys, key_slots = _slices(cu_k, seqused_k), cu_k.diff().tolist()
+    parent_of = [-1] * len(all_keys) if parents is None else parents.tolist()
 
-    for b, (queries, keys) in enumerate(zip(all_queries, all_keys, strict=True)):
+    for b, queries in enumerate(_slices(cu_seqlens, seqused_q)):
+        keys, j = (x.to(q.device) for x in _keys_on_path(b, all_keys, key_slots, parent_of))
         i = torch.arange(queries.stop - queries.start, device=q.device)[:, None]
-        j = torch.arange(keys.stop - keys.start, device=q.device)
-        position = i + len(j) - len(i)
+        if parents is None and bidirectional is None:
+            position = i + len(j) - len(i)
+        else:
+            position = i + key_slots[b] - int(cu_seqlens[b + 1] - cu_seqlens[b])
 
         scores = scale * (q[queries].transpose(0, 1) @ by_query_head(k[keys], heads).mT)
         if softcap > 0:
@@ -88,24 +94,39 @@ def blocks(
             scores = scores - bias.to(scores.dtype)
         if left >= 0:
             scores = scores.masked_fill(j < position - left, -torch.inf)
-        if right >= 0:
+        if right >= 0 and (bidirectional is None or not bidirectional[b]):
             scores = scores.masked_fill(j > position + right, -torch.inf)
 
         kept = scores.new_ones(())
         if dropout_p > 0:
             if seed is None:
                 raise ValueError(f"seed is None; dropout_p={dropout_p} needs one")
-            survivors = dropout_mask(int(seed), heads, queries, len(j), dropout_p)
+            survivors = dropout_mask(int(seed), heads, queries, j.tolist(), dropout_p)
             kept = kept * survivors.to(q.device) / (1 - dropout_p)
         yield Block(queries, keys, scores, kept)
 
 
-def dropout_mask(seed: int, heads: int, queries: slice, keys: int, dropout_p: float) -> Tensor:
+def _keys_on_path(
+    b: int, keys: list[slice], slots: list[int], parents: list[int]
+) -> tuple[Tensor, Tensor]:
+    """The keys from the root to sequence b, and their positions, which are negative before b."""
+    rows, positions, start = list[int](), list[int](), 0
+    while b >= 0:
+        rows[:0] = range(keys[b].start, keys[b].stop)
+        positions[:0] = range(start, start + keys[b].stop - keys[b].start)
+        b = parents[b]
+        start -= slots[b]
+    return torch.tensor(rows, dtype=torch.int64), torch.tensor(positions, dtype=torch.int64)
+
+
+def dropout_mask(
+    seed: int, heads: int, queries: slice, keys: Sequence[int], dropout_p: float
+) -> Tensor:
     """True where dropout keeps a probability, (H, Lq, Lk), by the formula in docs/kernels.md.
 
     It relies on NumPy's unsigned words to wrap around, and shares nothing with the backends.
     """
-    head, row, key = np.ogrid[:heads, queries, :keys]
+    (head, row, _), key = np.ogrid[:heads, queries, :1], np.array(keys, dtype=np.int64)
     golden, (high, low) = 2654435769, divmod(seed, 2**32)
     row_word = murmur_finaliser(murmur_finaliser(low + row) + head * golden)
     bits = murmur_finaliser(row_word ^ murmur_finaliser(high + key * golden))

@@ -38,9 +38,14 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
   const int q_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
   const int q_at = panel.begin * q_pitch, v_at = panel.begin * v_pitch;
   rows.read(p.q, p.head_size, panel, s.q + q_at);
+  rows.read(p.dout, p.value_size, panel, s.dout + v_at);
+  for (int r = panel.begin; r < panel.end; ++r) {
+    if (rows.sees_a_key(r)) continue;  // the others pass nothing on, whatever they hold
+    fill(s.q + r * q_pitch, q_pitch / kLanes, 0);
+    fill(s.dout + r * v_pitch, v_pitch / kLanes, 0);
+  }
   transpose_rows(s.q + q_at, panel.size(), p.head_size,
                  s.q_panels + panel_floats(panel.begin, p.head_size));
-  rows.read(p.dout, p.value_size, panel, s.dout + v_at);
   transpose_rows(s.dout + v_at, panel.size(), p.value_size,
                  s.dout_panels + panel_floats(panel.begin, p.value_size));
   fill(s.dq + q_at, panel.size() * q_pitch / kLanes, 0);
@@ -53,7 +58,7 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
     for (int d = 0; d < p.value_size; d += kLanes) {
       products = fma(load(s.staging + d), load(s.dout + r * v_pitch + d), products);
     }
-    float delta = rows.end_key[r] > 0 ? sum_of_lanes(products) : 0;  // no key, no gradient
+    float delta = rows.sees_a_key(r) ? sum_of_lanes(products) : 0;
     if (p.dlse) delta -= p.dlse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]];
     s.row_max[r] = p.row_max[rows.first_stat + r];
     s.log_sum[r] = p.log_sum[rows.first_stat + r];
@@ -104,11 +109,26 @@ inline void accumulate_block(const TaskRows& rows, int index, float* share, int 
   }
 }
 
+// In a forest the sums start as zeros, and every task adds to them.
+inline void add_block(const TaskRows& rows, int index, const float* share, int size,
+                      const Rows& sum, float factor, float* staging) {
+  const Tensor partial(sum, Dtype::float32, size);
+  const Range tokens = shifted(rows.block(index), rows.key_start);
+  for (int token = tokens.begin; token < tokens.end; ++token, share += pitch_for(size)) {
+    partial.read(token, rows.task.kv_head, staging);
+    for (int d = 0; d < size; d += kLanes) {
+      store(staging + d, fma(load(share + d), splat(factor), load(staging + d)));
+    }
+    partial.write(token, rows.task.kv_head, staging, 1);
+  }
+}
+
 struct BackwardPass {
   const Params& p;
   const TaskRows& rows;
   const BackwardScratch& s;
   const int q_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
+  int ahead = 1;  // see wait_for_turn_in_tree
 
   void expect_inputs(Range panel) const {
     rows.expect_rows(Prefetcher::kQ, p.q, p.head_size, panel);
@@ -138,8 +158,15 @@ struct BackwardPass {
     rows.expect_keys(Prefetcher::kDv, {p.dv_sum, Dtype::float32, p.value_size}, block);
   }
 
-  void finish_block(int index) const {
+  void finish_block(int index) {
     const Task& task = rows.task;
+    if (task.path) {
+      const int key = rows.key_start + rows.block(index).begin;
+      if (!wait_for_turn_in_tree(p, task, key, ahead)) return;
+      add_block(rows, index, s.dk, p.head_size, p.dk_sum, p.scale, s.staging);
+      add_block(rows, index, s.dv, p.value_size, p.dv_sum, 1, s.staging);
+      return task.progress->store(key + 1, std::memory_order_release);
+    }
     if (index >= task.shared_from && !wait_for_turn(task, index)) return;
     accumulate_block(rows, index, s.dk, p.head_size, p.dk_sum, p.dk, p.scale, s.staging);
     accumulate_block(rows, index, s.dv, p.value_size, p.dv_sum, p.dv, 1, s.staging);
@@ -160,8 +187,10 @@ struct BackwardPass {
 inline void backward(const Params& p, const Task& task, float* scratch) {
   Arena arena(scratch);
   const BackwardScratch s(arena, p, whole_panels(task.rows.size()));
-  const TaskRows rows(s.shared, p, task);
-  walk(rows, BackwardPass{p, rows, s});
+  TaskRows rows(s.shared, p, task);
+  BackwardPass pass{p, rows, s};
+  walk(rows, pass);
+  if (task.path) task.progress->store(~task.progress->load(), std::memory_order_release);
 }
 
 }  // namespace varattn::VARATTN_ISA

@@ -116,8 +116,9 @@ struct ForwardPass {
 inline void forward(const Params& p, const Task& task, float* scratch) {
   Arena arena(scratch);
   const ForwardScratch s(arena, p, whole_panels(task.rows.size()));
-  const TaskRows rows(s.shared, p, task);
-  walk(rows, ForwardPass{p, rows, s});
+  TaskRows rows(s.shared, p, task);
+  ForwardPass pass{p, rows, s};
+  walk(rows, pass);
 }
 
 }  // namespace varattn::VARATTN_ISA

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
-#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -29,34 +28,52 @@ int rows_per_task(const Params& p, int threads) {
 struct Chunk {
   int sequence;
   Range rows, blocks;
+  int earlier;  // how many chunks of its tree come before it
 };
 
-Range blocks_of(const Band& band, Range rows) {
-  const Range keys = band.keys_of_rows(rows);
-  if (keys.empty()) return {0, 0};
-  return {keys.begin / kKeyBlock, (keys.end - 1) / kKeyBlock + 1};
+// A root and its descendants. Outside a forest it is one sequence.
+struct Tree {
+  Range sequences;
+  Offset scores;
+};
+
+std::vector<Tree> trees_heaviest_first(const Params& p) {
+  std::vector<Tree> trees;
+  std::vector<Offset> keys_on_path(p.sequences);
+  for (int b = 0; b < p.sequences; ++b) {
+    const int parent = parent_of(p, b);
+    if (parent < 0) trees.push_back({{b, b}, 0});
+    keys_on_path[b] = tokens_of(p.keys, b).size() + (parent < 0 ? 0 : keys_on_path[parent]);
+    trees.back().scores += tokens_of(p.queries, b).size() * keys_on_path[b];
+    ++trees.back().sequences.end;
+  }
+  std::sort(trees.begin(), trees.end(), [](Tree a, Tree b) { return a.scores > b.scores; });
+  return trees;
 }
 
-// A sequence's chunks stay together, last rows first: the order in which they add to dK and dV.
+// A tree's chunks stay together, last rows first: the order in which they add to dK and dV.
 std::vector<Chunk> cut_into_chunks(const Params& p, int size) {
-  std::vector<Offset> scores(p.sequences);
-  for (int b = 0; b < p.sequences; ++b) {
-    scores[b] = Offset(tokens_of(p.queries, b).size()) * tokens_of(p.keys, b).size();
-  }
-  std::vector<int> order(p.sequences);
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int a, int b) { return scores[a] > scores[b]; });
-
   std::vector<Chunk> chunks;
-  for (const int b : order) {
-    const Band band = band_of(p, b);
-    for (int end = band.queries * p.group; end > 0;) {
-      const Range rows{(end - 1) / size * size, end};
-      chunks.push_back({b, rows, blocks_of(band, rows)});
-      end = rows.begin;
+  for (const Tree& tree : trees_heaviest_first(p)) {
+    int earlier = 0;
+    for (int b = tree.sequences.end - 1; b >= tree.sequences.begin; --b) {
+      const Band band = is_forest(p) ? Link::own(b).band(p) : band_of(p, b);
+      for (int end = band.queries * p.group; end > 0;) {
+        const Range rows{(end - 1) / size * size, end};
+        chunks.push_back({b, rows, blocks_of(band, rows), earlier++});
+        end = rows.begin;
+      }
     }
   }
   return chunks;
+}
+
+// The most links on any path to a root; 0 outside a forest.
+int longest_path(const Params& p) {
+  if (!is_forest(p)) return 0;
+  std::vector<int> links(p.sequences + 1);  // by sequence, from -1 on
+  for (int b = 0; b < p.sequences; ++b) links[b + 1] = links[parent_of(p, b) + 1] + 1;
+  return *std::max_element(links.begin(), links.end());
 }
 
 // What a thread takes at a time: one chunk under some key heads.
@@ -65,7 +82,7 @@ struct Claim {
   Range kv_heads;
 };
 
-// A token's heads lie together in memory. So one thread takes all the heads of a sequence that is
+// A token's heads lie together in memory. So one thread takes all the heads of a tree that is
 // one chunk, as long as that is a small share of the work left for each thread.
 std::vector<Claim> cut_into_claims(const Params& p, const std::vector<Chunk>& chunks, int threads) {
   const auto work = [](const Chunk& x) { return Offset(x.rows.size()) * (x.blocks.size() + 1); };
@@ -75,19 +92,26 @@ std::vector<Claim> cut_into_claims(const Params& p, const std::vector<Chunk>& ch
   std::vector<Claim> claims;
   for (size_t at = 0; at < chunks.size(); left -= work(chunks[at++])) {
     const Chunk& chunk = chunks[at];
-    const bool whole = chunk.rows.size() == tokens_of(p.queries, chunk.sequence).size() * p.group;
+    const bool whole = !chunk.earlier && (at + 1 == chunks.size() || !chunks[at + 1].earlier);
     const int heads = whole && work(chunk) <= left / 4 / threads ? p.kv_heads : 1;
     for (int h = 0; h < p.kv_heads; h += heads) claims.push_back({at, {h, h + heads}});
   }
   return claims;
 }
 
+// `path` has room for `longest_path` links.
 Task make_task(const Params& p, const std::vector<Chunk>& chunks, size_t at, int kv_head,
-               std::atomic<int>* progress, Interrupt& interrupt) {
+               std::atomic<int>* progress, Link* path, Interrupt& interrupt) {
   const size_t index = at * p.kv_heads + kv_head;
   const Chunk& chunk = chunks[at];
   const bool follows = at > 0 && chunks[at - 1].sequence == chunk.sequence;
   const bool leads = at + 1 < chunks.size() && chunks[at + 1].sequence == chunk.sequence;
+  int links = 0;
+  if (is_forest(p)) {
+    Link link = Link::own(chunk.sequence);
+    do path[links++] = link;
+    while (link.next_ancestor(p));
+  }
   return {chunk.sequence,
           kv_head,
           chunk.rows,
@@ -96,7 +120,10 @@ Task make_task(const Params& p, const std::vector<Chunk>& chunks, size_t at, int
           leads ? chunks[at + 1].blocks.end : 0,
           follows ? progress + index - p.kv_heads : nullptr,
           progress + index,
-          &interrupt};
+          &interrupt,
+          links ? path : nullptr,
+          links,
+          chunk.earlier};
 }
 
 int element_bytes(const Params& p) { return p.dtype == Dtype::float32 ? 4 : 2; }
@@ -141,6 +168,7 @@ void clear_unused(const Params& p, bool backward) {
     clear_tokens(p, p.dq, heads * p.head_size, gap);
     fill_stat(p, p.delta, p.kv_heads, p.group, gap, 0);
   });
+  if (is_forest(p)) return;  // its dK and dV start as zeros
   // The last query sees the last key, so only a sequence's first blocks can go unseen.
   const auto seen_keys = [&](int b) {
     const Band band = band_of(p, b);
@@ -164,9 +192,10 @@ void prepare_results(const Params& p, bool backward) {
 }
 
 // Points at a copy, which no other Python thread can change between two readings.
-std::vector<int> pin(const int*& values, int count) {
-  if (!values) return {};
-  std::vector<int> copy(values, values + count);
+template <class T>
+std::vector<T> pin(const T*& values, int count) {
+  if (!values || !count) return {};
+  std::vector<T> copy(values, values + count);
   values = copy.data();
   return copy;
 }
@@ -196,6 +225,20 @@ bool wait_for_turn(const Task& task, int block) {
   return true;
 }
 
+// A task's progress says that it and all before it are past that key. A task that has ended says
+// nothing of later keys, so for those the task before it is asked.
+bool wait_for_turn_in_tree(const Params& p, const Task& task, int key, int& ahead) {
+  while (ahead <= task.earlier) {
+    const int progress = task.progress[-Offset(ahead) * p.kv_heads].load(std::memory_order_acquire);
+    const bool ended = progress < 0;
+    if ((ended ? ~progress : progress) > key) break;
+    if (ended) ++ahead;
+    else if (interrupted(task)) return false;
+    else std::this_thread::yield();
+  }
+  return true;
+}
+
 Offset scratch_bytes(const Kernel& kernel, const Params& p, bool backward, int threads) {
   return kernel.scratch_floats(p, rows_per_task(p, threads), backward) * threads * sizeof(float);
 }
@@ -205,12 +248,16 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
   Params p = given;
   const std::vector<int> copies[] = {
       pin(p.queries.cu, p.sequences + 1), pin(p.queries.used, p.sequences),
-      pin(p.keys.cu, p.sequences + 1), pin(p.keys.used, p.sequences)};
+      pin(p.keys.cu, p.sequences + 1), pin(p.keys.used, p.sequences),
+      pin(p.parents, p.sequences)};
+  const std::vector<unsigned char> flags = pin(p.bidirectional, p.sequences);
   const int size = rows_per_task(p, threads);
   const Offset floats_a_thread = kernel.scratch_floats(p, size, backward);
   const std::vector<Chunk> chunks = cut_into_chunks(p, size);
   const std::vector<Claim> claims = cut_into_claims(p, chunks, threads);
   std::vector<std::atomic<int>> progress(chunks.size() * p.kv_heads);
+  const Offset links = longest_path(p);
+  std::vector<Link> paths(links * threads);
   prepare_results(p, backward);
 
   // Tasks are claimed in order, so the one that a task waits for is already running or done.
@@ -221,7 +268,8 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
     for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < claims.size();) {
       if (interrupt.poll()) return;
       for (int head = claims[i].kv_heads.begin; head < claims[i].kv_heads.end; ++head) {
-        const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data(), interrupt);
+        const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data(),
+                                    paths.data() + thread * links, interrupt);
         (backward ? kernel.backward : kernel.forward)(p, task, scratch + thread * floats_a_thread);
       }
       finished.fetch_add(1, std::memory_order_relaxed);

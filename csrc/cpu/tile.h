@@ -36,36 +36,48 @@ struct SharedScratch {
 struct TaskRows : SharedScratch {
   const Params& p;
   const Task& task;
-  const Band band;
-  const int count, key_start;
+  const int count;
   const Offset first_stat;  // row 0's place in row_max, log_sum and delta
   const float to_log2;      // turns a difference of logits into an exponent of 2
   mutable Prefetcher prefetcher;
+  Range seeing = {};  // in a forest, the pack's tokens from the first to the last that sees a key
+
+  // Of the sequence whose keys are being visited: in a forest, each on the path in turn.
+  Band band;
+  int key_start, gap;
 
   TaskRows(const SharedScratch& scratch, const Params& params, const Task& given)
       : SharedScratch(scratch),
         p(params),
         task(given),
-        band(band_of(p, task.sequence)),
         count(task.rows.size()),
-        key_start(tokens_of(p.keys, task.sequence).begin),
         first_stat((Offset(task.kv_head) * p.queries.tokens + query_start()) * p.group +
                    task.rows.begin),
         to_log2(p.scale * kLog2E) {
     const int start = query_start(), lanes = vectors_for(count) * kLanes;
     int query = task.rows.begin / p.group, member = task.rows.begin % p.group;
     for (int r = 0; r < lanes; ++r) {
-      const Range keys = band.keys_of_query(query);
       token[r] = start + query;
       head[r] = task.kv_head * p.group + member;
-      first_key[r] = keys.begin;
-      end_key[r] = keys.end;
-      position[r] = band.position(query);
       if (p.slopes) slope[r] = p.slopes[task.sequence * p.slopes_stride + head[r]];
       if (p.drop_below) dropout_word[r] = dropout::row_word(*p.seed, token[r], head[r]);
       if (r + 1 < count && ++member == p.group) member = 0, ++query;
     }
+    if (task.path) seeing = shifted(seeing_queries(p, task.sequence), start);
   }
+
+  void visit(Link link, const Band& its_band) {
+    band = its_band, key_start = tokens_of(p.keys, link.ancestor).begin, gap = link.gap;
+    const int start = query_start(), lanes = vectors_for(count) * kLanes;
+    for (int r = 0; r < lanes; ++r) {
+      const Range keys = its_band.keys_of_query(token[r] - start);
+      first_key[r] = keys.begin;
+      end_key[r] = keys.end;
+      position[r] = its_band.position(token[r] - start);
+    }
+  }
+
+  bool sees_a_key(int row) const { return task.path ? seeing.holds(token[row]) : end_key[row] > 0; }
 
   int query_start() const { return tokens_of(p.queries, task.sequence).begin; }
   Range keys_of(Range rows) const { return {first_key[rows.begin], end_key[rows.end - 1]}; }
@@ -216,7 +228,7 @@ struct Column {
   // What dropout multiplies key j's probabilities by.
   VARATTN_INLINE Vec kept(int j) const {
     const Params& p = tile.all.p;
-    const uint32_t key_word = dropout::key_word(*p.seed, tile.first_key + j);
+    const uint32_t key_word = dropout::key_word(*p.seed, tile.first_key + j - tile.all.gap);
     const Bits bits = dropout::bits(load<Bits>(tile.all.dropout_word + row), key_word);
     return Ints(bits) >= int32_t(p.drop_below) ? splat(p.kept_scale) : Vec{};
   }

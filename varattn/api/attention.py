@@ -74,6 +74,8 @@ def varlen_attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
+    parents: Tensor | None = None,
+    bidirectional: Tensor | None = None,
 ) -> Any:
     """Attention over sequences packed end to end, each of which sees only itself.
 
@@ -98,8 +100,12 @@ def varlen_attention(
         sinks: (H,). One more logit in each softmax's denominator. It gets a gradient.
         dropout_p: The chance of dropping a probability. It follows `torch.manual_seed`.
         return_lse: Also return each softmax's differentiable log-sum-exp, (H, Tq).
-        backend: "triton", "cuda", "cpu" or "torch". The default is `VARATTN_BACKEND`, or else the
-            fastest that fits.
+        backend: "triton", "cuda", "hopper", "cpu" or "torch". The default is `VARATTN_BACKEND`, or
+            else the fastest that fits.
+        parents: (B,). Sequence b continues sequence `parents[b]`, or starts afresh at -1, and gets
+            what it would get after its ancestors in one long sequence. Each sequence's descendants
+            come right after it. Positions then count slots, so `seqused_k` only hides keys.
+        bidirectional: (B,) bool. Under `causal`, this sequence also sees its own later tokens.
 
     Returns:
         The output (Tq, H, Dv), or `(out, lse)` with `return_lse`.
@@ -114,6 +120,8 @@ def varlen_attention(
         causal=causal,
         window_size=window_size,
         backend=backend,
+        parents=parents,
+        bidirectional=bidirectional,
     )
     return plan(
         q,

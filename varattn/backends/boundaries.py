@@ -1,13 +1,11 @@
 """Reads sequence boundaries on the host, and refuses bad ones."""
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from varattn import internals
 from varattn.backends.call import Batch, Call
-
-Indices = NDArray[np.int64]
+from varattn.backends.forest import Forest, Indices
 
 _check_setting = internals.environment_variable("VARATTN_CHECK")
 
@@ -48,6 +46,9 @@ class Sequences:
             self.cu_k = read_boundaries("cu_seqlens_k", batch.cu_k)
         self.used_q = _read_used("seqused_q", batch.used_q, self.cu_q)
         self.used_k = _read_used("seqused_k", batch.used_k, self.cu_k)
+        self.forest = None
+        if batch.parents is not None or batch.bidirectional is not None:
+            self.forest = Forest(batch.parents, len(self.cu_q) - 1)
 
     def require_within(self, call: Call) -> None:
         require_within("cu_seqlens", self.cu_q, call.q.shape[0])

@@ -20,6 +20,9 @@ class Batch(NamedTuple):
     cu_k: Tensor  # (B + 1,)
     used_q: Tensor | None  # (B,)
     used_k: Tensor | None  # (B,)
+    # Either of these makes the pack a forest. Its queries' slots end where its keys' do.
+    parents: Tensor | None  # (B,)
+    bidirectional: Tensor | None  # (B,) bool: no right side bounds this sequence's queries
     longest_q: int  # hints; 0 when unknown
     longest_k: int
     left: int  # the window's sides, from 0 to UNBOUNDED
@@ -41,6 +44,8 @@ class Call(NamedTuple):
     cu_k: Tensor
     used_q: Tensor | None
     used_k: Tensor | None
+    parents: Tensor | None
+    bidirectional: Tensor | None
     slopes: Tensor | None  # (H,) or (B, H)
     sinks: Tensor | None  # (H,)
     seed: Tensor | None  # (1,) int64, present when dropout_p > 0
@@ -52,6 +57,10 @@ class Call(NamedTuple):
     softcap: float
     dropout_p: float
     backend: str | None
+
+    @property
+    def is_forest(self) -> bool:
+        return self.parents is not None or self.bidirectional is not None
 
     @property
     def slopes_stride(self) -> int:
@@ -69,11 +78,11 @@ class Call(NamedTuple):
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
     def with_indices(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        """The call with `change` applied to its boundaries and `seqused`."""
+        """The call with `change` applied to its boundaries, and to what each sequence has."""
         cu_q = change(self.cu_q)
         cu_k = cu_q if self.cu_k is self.cu_q else change(self.cu_k)
-        used_q, used_k = (None if x is None else change(x) for x in (self.used_q, self.used_k))
-        return self._replace(cu_q=cu_q, cu_k=cu_k, used_q=used_q, used_k=used_k)
+        others = [None if x is None else change(x) for x in self[_BY_SEQUENCE]]
+        return Call(self.q, self.k, self.v, cu_q, cu_k, *others, *self[_BY_SEQUENCE.stop :])  # type: ignore[arg-type]
 
     def first_sequences(self, count: int) -> "Call":
         dropped = len(self.cu_q) - 1 - count
@@ -82,6 +91,7 @@ class Call(NamedTuple):
 
 # The tensors come first in both.
 INDEX_FIELDS, TENSOR_FIELDS = Batch._fields.index("longest_q"), Call._fields.index("longest_q")
+_BY_SEQUENCE = slice(Call._fields.index("used_q"), Call._fields.index("slopes"))
 
 
 class Outputs(NamedTuple):

@@ -49,10 +49,15 @@ def _backward(build: ParamsBuilder, call: Call, upstream: Upstream, grads: Gradi
     dq, dk, dv, delta = grads
     dout, dlse, out, stats = upstream
     rows = _dense_rows(q=call.q, k=call.k, v=call.v, out=out, dout=dout, dq=dq, dk=dk, dv=dv)
+    in_place = dk.dtype == torch.float32
     for name, grad in (("dk_sum", dk), ("dv_sum", dv)):
-        in_place = grad.dtype == torch.float32
         rows[name] = grad if in_place else torch.empty_like(grad, dtype=torch.float32)
+        if call.is_forest:  # the kernel then only adds to the sums
+            rows[name].zero_()
     _run(build(call, stats, rows, {"dlse": dlse, "delta": delta}), backward=True)
+    if call.is_forest and not in_place:
+        dk.copy_(rows["dk_sum"])
+        dv.copy_(rows["dv_sum"])
 
 
 @functools.cache

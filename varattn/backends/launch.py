@@ -40,7 +40,7 @@ def make_ready(key: Hashable, call: Call, default_backend: str) -> "Launch":
     kind = (
         q.device, q.dtype, q.shape[1:], v.shape[1:], call.backend, default_backend,
         q.shape[0] == v.shape[0], call.left == UNBOUNDED, call.right == 0, call.softcap == 0,
-        call.slopes is None, call.dropout_p == 0,
+        call.slopes is None, call.dropout_p == 0, call.parents is None, call.bidirectional is None,
     )  # fmt: skip
     if kind not in _chosen:
         _chosen[kind] = backends.choose(call, default_backend)

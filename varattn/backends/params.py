@@ -37,7 +37,7 @@ class Params(Structure):
         *_fields(Rows, "q k v out"),
         *_fields(c_void_p, "lse row_max log_sum"),
         *_fields(Rows, "dout dq dk dv dk_sum dv_sum"),
-        *_fields(c_void_p, "dlse delta"),
+        *_fields(c_void_p, "dlse delta parents bidirectional"),
     )
 
 
@@ -72,6 +72,12 @@ class ParamsBuilder:
             if used is not None:
                 params.tensors.append(used := _int32(used))
                 side.used = used.data_ptr()
+        if call.parents is not None:
+            params.tensors.append(parents := _int32(call.parents))
+            params.parents = parents.data_ptr()
+        if call.bidirectional is not None:
+            params.tensors.append(flags := call.bidirectional.contiguous())
+            params.bidirectional = flags.data_ptr()
         return params
 
 

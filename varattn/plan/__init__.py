@@ -8,7 +8,7 @@ from torch.backends.cuda import matmul
 
 from varattn import backends, ops, tracing
 from varattn.backends.boundaries import may_read
-from varattn.backends.call import INDEX_FIELDS, Call, Memo, check_batch_sizes
+from varattn.backends.call import INDEX_FIELDS, Batch, Call, Memo, check_batch_sizes
 from varattn.backends.launch import AnyLaunch, LaunchWithMemo, layout, make_ready, ready
 from varattn.plan import dispatched
 from varattn.plan.boundaries import CheckedBoundaries
@@ -39,18 +39,29 @@ class Plan:
         causal: bool = False,
         window_size: tuple[int, int] = NO_WINDOW,
         backend: str | None = None,
+        parents: Tensor | None = None,
+        bidirectional: Tensor | None = None,
     ) -> None:
-        self._batch = describe_batch(
+        self._batch = batch = describe_batch(
             cu_seqlens, max_seqlen, cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, causal,
-            window_size, backend,
+            window_size, backend, parents, bidirectional,
         )  # fmt: skip
-        cu_k = self._batch.cu_k
-        self._has_more_indices = not (cu_k is cu_seqlens and seqused_q is seqused_k is None)
+        self._has_more_indices = not (
+            batch.cu_k is cu_seqlens and seqused_q is seqused_k is parents is bidirectional is None
+        )
         # Traced code leaves these to the op. A plan made there sets them at its first eager call.
         self._settings: tuple[Any, ...] | None = None
         self._boundaries: CheckedBoundaries | None = None
-        if not tracing.needs_dispatcher(cu_seqlens, cu_k, seqused_q, seqused_k):
+        if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
             self._read_environment()
+
+    @staticmethod
+    def _of(batch: Batch) -> "Plan":
+        """For a batch of our own making, such as a forest with two sets of boundaries."""
+        plan = object.__new__(Plan)
+        plan._batch, plan._has_more_indices = batch, True
+        plan._settings = plan._boundaries = None
+        return plan
 
     def __call__(
         self,
@@ -100,8 +111,8 @@ class Plan:
     ) -> tuple[Call, AnyLaunch] | None:
         """One layer's checked arguments and their launch; None if the dispatcher must run them."""
         batch = self._batch
-        cu_q, cu_k, used_q, used_k, _, _, _, _, _ = batch
-        if tracing.needs_dispatcher(q, k, v, slopes, sinks, cu_q, cu_k, used_q, used_k):
+        cu_q, indices = batch[0], batch[:INDEX_FIELDS]
+        if tracing.needs_dispatcher(q, k, v, slopes, sinks, *indices):
             return None
         if q is None or k is None or v is None or cu_q.is_meta:
             return None
@@ -119,7 +130,7 @@ class Plan:
                 q.dtype is torch.float32 and matmul.fp32_precision,
             )  # fmt: skip
             if self._has_more_indices or slopes is not None or sinks is not None:
-                for x in (cu_k, used_q, used_k, slopes, sinks):
+                for x in (*indices[1:], slopes, sinks):
                     key += (x,) if x is None else (x.shape, x.dtype, x.device, x.layout)
             launch = ready.get(key)
         except (RuntimeError, TypeError):
@@ -131,7 +142,7 @@ class Plan:
             launch = make_ready(key, call, default_backend=settings[0])
         else:
             seed = draw_seed(q.device) if dropout_p else None
-            call = Call(q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *launch.scalars)
+            call = Call(q, k, v, *indices, slopes, sinks, seed, *launch.scalars)
         if self._boundaries is not None:
             call = self._boundaries.checked(call, inputs)
         return call, LaunchWithMemo(launch, self._memo) if launch.uses_a_memo else launch

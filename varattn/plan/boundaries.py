@@ -13,8 +13,9 @@ class CheckedBoundaries:
     """
 
     def __init__(self, batch: Batch) -> None:
-        tensors = (batch.cu_q, None if batch.cu_k is batch.cu_q else batch.cu_k)
-        self._tensors = [x for x in (*tensors, batch.used_q, batch.used_k) if x is not None]
+        cu_k = None if batch.cu_k is batch.cu_q else batch.cu_k
+        tensors = (batch.cu_q, cu_k, batch.used_q, batch.used_k, batch.parents)
+        self._tensors = [x for x in tensors if x is not None]
         self._sequences, self._contents = Sequences(batch), self._read()
 
     def checked(self, call: Call, inputs: tuple[Tensor | None, ...]) -> Call:

@@ -10,6 +10,8 @@ from torch import Tensor
 from varattn import tracing
 from varattn.backends.call import KERNEL_DTYPES, UNBOUNDED
 
+Dtypes = tuple[torch.dtype, ...]
+
 NO_WINDOW = (-1, -1)
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -88,8 +90,15 @@ def require_matching(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
     return heads, size
 
 
-def require_indices(cu_seqlens: Any, cu_seqlens_k: Any, seqused_q: Any, seqused_k: Any) -> None:
-    """Check the four index tensors, of which only the first must be given."""
+def require_indices(
+    cu_seqlens: Any,
+    cu_seqlens_k: Any,
+    seqused_q: Any,
+    seqused_k: Any,
+    parents: Any,
+    bidirectional: Any,
+) -> None:
+    """Check the tensors that describe the sequences, of which only the first must be given."""
     _require_index_vector("cu_seqlens", cu_seqlens)
     if cu_seqlens_k is not None:
         _require_like_cu_seqlens("cu_seqlens_k", cu_seqlens_k, cu_seqlens, 0)
@@ -97,9 +106,26 @@ def require_indices(cu_seqlens: Any, cu_seqlens_k: Any, seqused_q: Any, seqused_
         _require_like_cu_seqlens("seqused_q", seqused_q, cu_seqlens, 1)
     if seqused_k is not None:
         _require_like_cu_seqlens("seqused_k", seqused_k, cu_seqlens, 1)
+    if parents is not None:
+        _require_like_cu_seqlens("parents", parents, cu_seqlens, 1)
+    if bidirectional is not None:
+        _require_like_cu_seqlens("bidirectional", bidirectional, cu_seqlens, 1, (torch.bool,))
 
 
-def _require_index_vector(name: str, value: Any) -> None:
+def require_fit_for_a_forest(own_key_boundaries: bool, bidirectional: bool, right: int) -> None:
+    if own_key_boundaries:
+        raise ValueError(
+            "parents and bidirectional need queries and keys that share their boundaries; leave "
+            "out cu_seqlens_k"
+        )
+    if bidirectional and 0 < right < UNBOUNDED:
+        raise ValueError(
+            f"bidirectional lifts a causal mask, but this window's right side is {right}; pass "
+            "causal=True, or leave out bidirectional"
+        )
+
+
+def _require_index_vector(name: str, value: Any, dtypes: Dtypes = _INDEX_DTYPES) -> None:
     if (
         type(value) is not Tensor
         or value.ndim != 1
@@ -107,12 +133,15 @@ def _require_index_vector(name: str, value: Any) -> None:
         or value.layout is not torch.strided
     ):
         require_tensor(name, value, "entries")
-    if value.dtype not in _INDEX_DTYPES:
-        raise TypeError(f"{name} is {value.dtype}; it must be torch.int32 or torch.int64")
+    if value.dtype not in dtypes:
+        wanted = " or ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} is {value.dtype}; it must be {wanted}")
 
 
-def _require_like_cu_seqlens(name: str, value: Any, cu_seqlens: Tensor, fewer: int) -> None:
-    _require_index_vector(name, value)
+def _require_like_cu_seqlens(
+    name: str, value: Any, cu_seqlens: Tensor, fewer: int, dtypes: Dtypes = _INDEX_DTYPES
+) -> None:
+    _require_index_vector(name, value, dtypes)
     entries = cu_seqlens.shape[0] - fewer
     if value.shape[0] != entries:
         raise ValueError(

@@ -19,9 +19,11 @@ def describe_batch(
     causal: bool = False,
     window_size: tuple[int, int] = checks.NO_WINDOW,
     backend: str | None = None,
+    parents: Tensor | None = None,
+    bidirectional: Tensor | None = None,
 ) -> Batch:
     """Check the arguments of `Plan`."""
-    checks.require_indices(cu_seqlens, cu_seqlens_k, seqused_q, seqused_k)
+    checks.require_indices(cu_seqlens, cu_seqlens_k, seqused_q, seqused_k, parents, bidirectional)
     left, right = checks.window(window_size)
     if checks.require_flag("causal", causal):
         right = 0
@@ -31,7 +33,12 @@ def describe_batch(
     if max_seqlen_k is not None or cu_seqlens_k is not None:
         longest_k = checks.hint("max_seqlen_k", max_seqlen_k)
     cu_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
-    return Batch(cu_seqlens, cu_k, seqused_q, seqused_k, longest_q, longest_k, left, right, backend)
+    if parents is not None or bidirectional is not None:
+        checks.require_fit_for_a_forest(cu_k is not cu_seqlens, bidirectional is not None, right)
+    return Batch(
+        cu_seqlens, cu_k, seqused_q, seqused_k, parents, bidirectional,
+        longest_q, longest_k, left, right, backend,
+    )  # fmt: skip
 
 
 def describe_call(
@@ -51,9 +58,11 @@ def describe_call(
         # A quick look first, as a call costs more than most tensors need.
         if type(x) is not Tensor or x.ndim != 3 or x.is_nested or x.layout is not torch.strided:
             checks.require_tensor(name, x, "tokens", "heads", "head size")
-    cu_q, cu_k, used_q, used_k, longest_q, longest_k, left, right, backend = batch
+    cu_q, cu_k, used_q, used_k, parents, bidirectional = batch[:6]
+    longest_q, longest_k, left, right, backend = batch[6:]
     # The batch's own check may be out of date: a tensor can be resized in place.
-    checks.require_indices(cu_q, None if cu_k is cu_q else cu_k, used_q, used_k)
+    own_cu_k = None if cu_k is cu_q else cu_k
+    checks.require_indices(cu_q, own_cu_k, used_q, used_k, parents, bidirectional)
     device = q.device
     for name, x in (("k", k), ("v", v), ("cu_seqlens", cu_q)):
         if x.device != device:
@@ -79,7 +88,7 @@ def describe_call(
         raise ValueError(f"dropout_p is {dropout_p}; it must be at least 0 and less than 1")
     seed = draw_seed(device) if dropout_p > 0 else None
     return Call(
-        q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed,
+        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, slopes, sinks, seed,
         longest_q, longest_k, left, right, scale, softcap, dropout_p, backend,
     )  # fmt: skip
 

@@ -26,17 +26,20 @@ class DispatchedVarlenAttention(torch.autograd.Function):
         cu_k: Tensor | None,
         used_q: Tensor | None,
         used_k: Tensor | None,
+        parents: Tensor | None,
+        bidirectional: Tensor | None,
         batch_scalars: tuple[Any, ...],
         numbers: tuple[Any, ...],
     ) -> Tensor | tuple[Tensor, Tensor]:
-        batch = Batch(cu_q, cu_q if cu_k is None else cu_k, used_q, used_k, *batch_scalars)
+        cu_k = cu_q if cu_k is None else cu_k
+        batch = Batch(cu_q, cu_k, used_q, used_k, parents, bidirectional, *batch_scalars)
         call = describe_call(batch, q, k, v, slopes, sinks, *numbers)
         out, lse = ops.run_and_save(ctx, call, None)
         return (out, lse) if numbers[-1] else out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        return *ops.gradients(ctx, dout, dlse), *[None] * 7
+        return *ops.gradients(ctx, dout, dlse), *[None] * 9
 
 
 def attend(
@@ -50,7 +53,7 @@ def attend(
         out, lse, _ = ops.TransformedVarlenAttention.apply(*call)
         return (out, lse) if numbers[-1] else out
     cu_k = None if batch.cu_k is batch.cu_q else batch.cu_k
-    tensors = [q, k, v, sinks, slopes, batch.cu_q, cu_k, batch.used_q, batch.used_k]
+    tensors = [q, k, v, sinks, slopes, batch.cu_q, cu_k, *batch[2:INDEX_FIELDS]]
     tensors, numbers = tracing.choose(_unchanged, _for_dynamo)(tensors, numbers)
     return DispatchedVarlenAttention.apply(*tensors, batch[INDEX_FIELDS:], numbers)
 

@@ -55,7 +55,8 @@ struct Stage {
   }
 
   VARATTN_INLINE void write(const StepNote& note) const {
-    if (lane() < kConsumers) write_words(lane(), note.flags, note.live, note.other_live, 0);
+    if (lane() >= kConsumers) return;
+    write_words(lane(), note.flags, note.live, note.other_live, note.right);
   }
 
   VARATTN_INLINE ItemNote item_note() const {
@@ -65,7 +66,7 @@ struct Stage {
 
   VARATTN_INLINE StepNote step_note(int consumer) const {
     const Chunk words = read_words(consumer);
-    return {int(words.x), int(words.y), int(words.z)};
+    return {int(words.x), int(words.y), int(words.z), int(words.w)};
   }
 
  private:

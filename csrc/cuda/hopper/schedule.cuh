@@ -13,7 +13,7 @@ struct ItemNote {
   int first;
   int end;       // of the sequence's slot, whose tokens must all be written
   int live_end;  // of the tokens in use
-  Range seeing;  // the tokens that see any on the other axis
+  Range seeing;  // the tokens that may see any on the other axis
   int has_steps;
 };
 constexpr int kNoMoreItems = -1;
@@ -22,13 +22,7 @@ constexpr int kNoMoreItems = -1;
 // consumer's first row and the step's first column.
 struct StepNote {
   enum Flag { kLast = 1, kOnEdge = 2, kAllHidden = 4 };
-  int flags, live, other_live;
-};
-
-// Tokens on the other axis that an item visits, counted from the pack's start.
-struct Span {
-  Range tokens;
-  int diagonal;  // the token on which the window of the item's first token is centred
+  int flags, live, other_live, right;
 };
 
 struct Step {
@@ -48,52 +42,55 @@ class Item {
 
   ItemNote note;
 
-  VARATTN_INLINE Item(const Tiling& tiling, const Tile& tile, int kv_head) : p(tiling.p) {
-    const Range walk = tiling.walk(tile);
-    const int start = tile.slot.begin, other_start = tile.other_slot.begin;
-    constexpr Axis kOther = kByQueries ? Axis::keys : Axis::queries;
-    const Range seeing = !tile.other_live ? Range{0, 0}
-        : seen_by_any(p, kOther, tile.other_live, tile.live, {0, tile.other_live});
-    own = {{other_start + walk.begin, other_start + walk.end},
-           other_start + tile.other_live - (start + tile.live - tile.first)};
+  VARATTN_INLINE Item(const Tiling& tiling, const Tile& tile, int kv_head)
+      : p(tiling.p), first_span(tiling, tile) {
+    const int start = tile.slot.begin;
+    const Range seeing = seeing_tokens(tile);
     note = {kv_head, tile.first, tile.slot.end, start + tile.live,
-            {start + seeing.begin, start + seeing.end}, spans() > 0};
+            {start + seeing.begin, start + seeing.end}, !first_span.now.tokens.empty()};
   }
 
   // Calls visit(step). A span's steps run from its end, so that under a causal mask the step on the
   // diagonal comes first. They are aligned to its start, because TMA can clip only at an end.
   template <class Visit>
   VARATTN_INLINE void for_each_step(Visit visit) const {
-    for (int n = spans() - 1; n >= 0; --n) {
-      const Span part = span(n);
+    for (Spans spans = first_span; !spans.now.tokens.empty();) {
+      const Span part = spans.now;
+      spans.advance();
       const int begin = part.tokens.begin, end = part.tokens.end;
       int first = begin + unsigned(end - begin - 1) / kStepTokens * kStepTokens;
       for (; first >= begin; first -= kStepTokens) {
-        visit(Step{{first, end}, step_note(part, first, n == 0 && first == begin)});
+        const bool last = spans.now.tokens.empty() && first == begin;
+        visit(Step{{first, end}, step_note(part, first, last)});
       }
     }
   }
 
  private:
   const Params& p;
-  Span own;  // of the item's own sequence
+  const Spans first_span;
 
-  // An item may have any number of spans, none of them empty.
-  VARATTN_INLINE int spans() const { return !own.tokens.empty(); }
-  VARATTN_INLINE Span span(int) const { return own; }
+  VARATTN_INLINE Range seeing_tokens(const Tile& tile) const {
+    if (kForest) {
+      return kByQueries && tile.live ? seeing_queries(p, tile.sequence) : Range{0, tile.live};
+    }
+    if (!tile.other_live) return {0, 0};
+    constexpr Axis kOther = kByQueries ? Axis::keys : Axis::queries;
+    return seen_by_any(p, kOther, tile.other_live, tile.live, 0, {0, tile.other_live});
+  }
 
   VARATTN_INLINE StepNote step_note(Span part, int first, bool last) const {
     const int ahead = lane() % kConsumers * kConsumerStride;
     const int columns = lesser(kStepTokens, part.tokens.end - first);
     const int live = columns - (part.diagonal - first + ahead);
-    const Range top = seen_by_any(p, kAxis, live, columns, {0, 1});
+    const Range top = seen_by_any(p, kAxis, live, columns, part.right, {0, 1});
     const Range bottom =
-        seen_by_any(p, kAxis, live, columns, {kConsumerTokens - 1, kConsumerTokens});
+        seen_by_any(p, kAxis, live, columns, part.right, {kConsumerTokens - 1, kConsumerTokens});
     // Keys past a span's end must be masked. Queries there load as zeros, and so add nothing.
     const bool on_edge = bottom.begin > 0 || top.end < (kByQueries ? kStepTokens : columns);
     const bool hidden = bottom.end <= top.begin || note.first + ahead >= note.live_end;
     return {last * StepNote::kLast | on_edge * StepNote::kOnEdge | hidden * StepNote::kAllHidden,
-            live, columns};
+            live, columns, kForest ? part.right : 0};
   }
 };
 

@@ -42,7 +42,8 @@ VARATTN_INLINE void apply_mask(const Params& p, Sums<kStep>& s, StepNote step) {
   constexpr int kTokenColumns = kGroup / kTokenRows;
   VARATTN_UNROLLED(i, kLaneRows) {
     const int token = unsigned(row_in_tile(i)) / kTokenRows;
-    const Range seen = seen_by_any(p, kAxis, step.live, step.other_live, {token, token + 1});
+    const Range seen =
+        seen_by_any(p, kAxis, step.live, step.other_live, step.right, {token, token + 1});
     const unsigned visible = columns_before(seen.end * kTokenColumns) &
                              ~columns_before(lesser(seen.begin, seen.end) * kTokenColumns);
     VARATTN_UNROLLED(j, s.kColumns) {

@@ -24,6 +24,15 @@ VARATTN_INLINE int bucket_of(int columns) {
   return kIdleBucket - 1 - (__float_as_int(greater(columns, 1)) - __float_as_int(1.0f) >> 20);
 }
 
+VARATTN_INLINE int columns_of(const Tiling& tiling, const Tile& tile) {
+  int columns = 0;
+  for (Spans spans(tiling, tile); !spans.now.tokens.empty(); spans.advance()) {
+    // Bad boundaries could make the spans overlap, and their sum overflow.
+    columns = lesser(columns + spans.now.tokens.size(), tiling.other().tokens);
+  }
+  return columns;
+}
+
 // Adds each run's length to its bucket's total, and calls place(entry, the total before it).
 template <class Place>
 VARATTN_INLINE void count_runs(Tiling tiling, int run_tiles, int* totals, Place place) {
@@ -41,7 +50,7 @@ VARATTN_INLINE void count_runs(Tiling tiling, int run_tiles, int* totals, Place 
 
     int before = 0;
     if (leads && listed) {
-      const int bucket = tile.nth < 0 ? kIdleBucket : bucket_of(tiling.walk(tile).size());
+      const int bucket = tile.nth < 0 ? kIdleBucket : bucket_of(columns_of(tiling, tile));
       before = atomicAdd(totals + bucket, next_leader - leader);
     }
     before = __shfl_sync(ptx::kAllLanes, before, leader) + lane() - leader;

@@ -63,9 +63,9 @@ VARATTN_INLINE void store_gradient(const Params& p, const KeyTile& tile, const R
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dkv(const Params p) {
-  const KeyTile tile(p);
+  KeyTile tile(p);
   if (tile.idle) return;
-  const Range walk = split_of(tile.walk);
+  Range walk = split_of(tile.walk);
   const PendingLoad pending_k(tile.key_rows<kHeadSize>(p.k), tile.first, {0, tile.live});
   const PendingLoad pending_v(tile.key_rows<kValueSize>(p.v), tile.first, {0, tile.live});
   Pipeline<kGroup, kStep * sizeof(RowStats)> pipeline(tile.query_rows<kHeadSize>(p.q),
@@ -77,38 +77,47 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dkv(const 
 
   Sums<kHeadSize> dk;
   Sums<kValueSize> dv;
-  for (int first_row = walk.begin; first_row < walk.end; first_row += kStep) {
-    fetched.store_to_shared(pipeline.next_stats());
-    pipeline.advance();
-    fetched = RowStats::fetch(p, tile, first_row + kStep, walk.end);
-    if (!tile.sees(first_row)) continue;
+  for (;;) {
+    for (int first_row = walk.begin; first_row < walk.end; first_row += kStep) {
+      fetched.store_to_shared(pipeline.next_stats());
+      pipeline.advance();
+      fetched = RowStats::fetch(p, tile, first_row + kStep, walk.end);
+      if (!tile.sees(first_row)) continue;
 
-    const auto stats_of = [&](int j) { return RowStats::read(pipeline.stats(), column_in_row(j)); };
-    const auto row = [&](int j) {
-      return scoring.row(tile, first_row + column_in_row(j), kAlibi ? stats_of(j).slope : 0.0f);
-    };
-    Sums<kStep> s = row_products(k, pipeline.a()), softcap_derivative;
-    VARATTN_UNROLLED(j, s.kColumns) {
-      const Scoring::Row its_row = row(j);
-      VARATTN_UNROLLED(i, kLaneRows) {
-        softcap_derivative(i, j) = scoring.to_logit(s(i, j), its_row, tile.row(i));
+      const auto key = [&](int i) { return tile.from_own_start(tile.row(i)); };
+      const auto stats_of = [&](int j) {
+        return RowStats::read(pipeline.stats(), column_in_row(j));
+      };
+      const auto row = [&](int j) {
+        return scoring.row(tile, first_row + column_in_row(j), kAlibi ? stats_of(j).slope : 0.0f);
+      };
+      Sums<kStep> s = row_products(k, pipeline.a()), softcap_derivative;
+      VARATTN_UNROLLED(j, s.kColumns) {
+        const Scoring::Row its_row = row(j);
+        VARATTN_UNROLLED(i, kLaneRows) {
+          softcap_derivative(i, j) = scoring.to_logit(s(i, j), its_row, key(i));
+        }
       }
-    }
-    Sums<kStep> ds = row_products(v, pipeline.b());
-    tile.mask(s, first_row);
-    VARATTN_UNROLLED(j, s.kColumns) {
-      const Softmax softmax = stats_of(j).softmax;
-      const Scoring::Row its_row = scoring.row(tile, first_row + column_in_row(j), 0.0f);
-      VARATTN_UNROLLED(i, kLaneRows) {
-        const bool kept = scoring.kept(its_row, tile.row(i));
-        const float probability = scoring.probability(s(i, j), softmax);
-        ds(i, j) =
-            scoring.gradient(probability * softcap_derivative(i, j), ds(i, j), kept, softmax);
-        s(i, j) = kept ? probability : 0.0f;
+      Sums<kStep> ds = row_products(v, pipeline.b());
+      tile.mask(s, first_row);
+      VARATTN_UNROLLED(j, s.kColumns) {
+        const Softmax softmax = stats_of(j).softmax;
+        const Scoring::Row its_row = scoring.row(tile, first_row + column_in_row(j), 0.0f);
+        VARATTN_UNROLLED(i, kLaneRows) {
+          const bool kept = scoring.kept(its_row, key(i));
+          const float probability = scoring.probability(s(i, j), softmax);
+          ds(i, j) =
+              scoring.gradient(probability * softcap_derivative(i, j), ds(i, j), kept, softmax);
+          s(i, j) = kept ? probability : 0.0f;
+        }
       }
+      add_weighted(dv, s.rounded(), pipeline.b());
+      add_weighted(dk, ds.rounded(), pipeline.a());
     }
-    add_weighted(dv, s.rounded(), pipeline.b());
-    add_weighted(dk, ds.rounded(), pipeline.a());
+    if (!tile.next_relative(p)) break;
+    walk = split_of(tile.walk);
+    pipeline.restart(tile.query_rows<kHeadSize>(p.q), tile.query_rows<kValueSize>(p.dout), walk);
+    fetched = RowStats::fetch(p, tile, walk.begin, walk.end);
   }
 
   store_gradient(p, tile, p.dk, p.dk_sum, dk, p.scale, pipeline.final_staging_buffer());

@@ -6,10 +6,10 @@
 using namespace varattn;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dq(const Params p) {
-  const Tile<Axis::queries> tile(p);
+  Tile<Axis::queries> tile(p);
   if (tile.idle) return;
   // The other rows see no key. They get no gradient, whatever they hold.
-  const Range seeing = tile.band.keys ? tile.band.rows_of_keys({0, tile.band.keys}) : Range{};
+  const Range seeing = tile.seeing_rows(p);
   const PendingLoad pending_q(tile.query_rows<kHeadSize>(p.q), tile.first, seeing);
   const PendingLoad pending_dout(tile.query_rows<kValueSize>(p.dout), tile.first, seeing);
   const PendingLoad pending_out(tile.query_rows<kValueSize>(p.out), tile.first, seeing);
@@ -39,23 +39,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dq(const P
   }
 
   Sums<kHeadSize> dq;
-  for (int first_key = tile.walk.begin; first_key < tile.walk.end; first_key += kStep) {
-    pipeline.advance();
-    if (!tile.sees(first_key)) continue;
+  for (;;) {
+    for (int first_key = tile.walk.begin; first_key < tile.walk.end; first_key += kStep) {
+      pipeline.advance();
+      if (!tile.sees(first_key)) continue;
 
-    Sums<kStep> s = row_products(q, pipeline.a()), softcap_derivative;
-    VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
-      softcap_derivative(i, j) = scoring.to_logit(s(i, j), rows[i], first_key + column_in_row(j));
+      const auto key = [&](int j) { return tile.from_own_start(first_key + column_in_row(j)); };
+      Sums<kStep> s = row_products(q, pipeline.a()), softcap_derivative;
+      VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
+        softcap_derivative(i, j) = scoring.to_logit(s(i, j), rows[i], key(j));
+      }
+      Sums<kStep> dp = row_products(dout, pipeline.b());
+      tile.mask(s, first_key);
+      VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
+        const bool kept = scoring.kept(rows[i], key(j));
+        const float probability = scoring.probability(s(i, j), softmax[i]);
+        s(i, j) =
+            scoring.gradient(probability * softcap_derivative(i, j), dp(i, j), kept, softmax[i]);
+      }
+      add_weighted(dq, s.rounded(), pipeline.a());
     }
-    Sums<kStep> dp = row_products(dout, pipeline.b());
-    tile.mask(s, first_key);
-    VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
-      const bool kept = scoring.kept(rows[i], first_key + column_in_row(j));
-      const float probability = scoring.probability(s(i, j), softmax[i]);
-      s(i, j) =
-          scoring.gradient(probability * softcap_derivative(i, j), dp(i, j), kept, softmax[i]);
-    }
-    add_weighted(dq, s.rounded(), pipeline.a());
+    if (!tile.next_relative(p)) break;
+    pipeline.restart(tile.key_rows<kHeadSize>(p.k), tile.key_rows<kValueSize>(p.v), tile.walk);
   }
 
   VARATTN_UNROLLED(i, kLaneRows) dq.finish_row(i, seeing.holds(tile.row(i)), p.scale);

@@ -5,7 +5,7 @@
 using namespace varattn;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_fwd(const Params p) {
-  const Tile<Axis::queries> tile(p);
+  Tile<Axis::queries> tile(p);
   if (tile.idle) return;
   const PendingLoad pending_q(tile.query_rows<kHeadSize>(p.q), tile.first, {0, tile.live});
   Pipeline pipeline(tile.key_rows<kHeadSize>(p.k), tile.key_rows<kValueSize>(p.v), tile.walk);
@@ -23,29 +23,34 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_fwd(const Para
   const auto q = pending_q.to_registers(pipeline.staging_buffer());
 
   Sums<kValueSize> out;
-  for (int first_key = tile.walk.begin; first_key < tile.walk.end; first_key += kStep) {
-    pipeline.advance();
-    if (!tile.sees(first_key)) continue;
+  for (;;) {
+    for (int first_key = tile.walk.begin; first_key < tile.walk.end; first_key += kStep) {
+      pipeline.advance();
+      if (!tile.sees(first_key)) continue;
 
-    Sums<kStep> s = row_products(q, pipeline.a());
-    VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
-      scoring.to_logit(s(i, j), rows[i], first_key + column_in_row(j));
-    }
-    tile.mask(s, first_key);
-    VARATTN_UNROLLED(i, kLaneRows) {
-      float new_max = row_max[i];
-      VARATTN_UNROLLED(j, s.kColumns) new_max = fmaxf(new_max, s(i, j));
-      new_max = quad_max(new_max);
-      const float rescale = scoring.weight(row_max[i], new_max);
-      row_max[i] = new_max, row_sum[i] *= rescale;
-      VARATTN_UNROLLED(j, out.kColumns) out(i, j) *= rescale;
-      VARATTN_UNROLLED(j, s.kColumns) {
-        const float weight = scoring.weight(s(i, j), new_max);
-        row_sum[i] += weight;
-        s(i, j) = scoring.kept(rows[i], first_key + column_in_row(j)) ? weight : 0.0f;
+      const auto key = [&](int j) { return tile.from_own_start(first_key + column_in_row(j)); };
+      Sums<kStep> s = row_products(q, pipeline.a());
+      VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
+        scoring.to_logit(s(i, j), rows[i], key(j));
       }
+      tile.mask(s, first_key);
+      VARATTN_UNROLLED(i, kLaneRows) {
+        float new_max = row_max[i];
+        VARATTN_UNROLLED(j, s.kColumns) new_max = fmaxf(new_max, s(i, j));
+        new_max = quad_max(new_max);
+        const float rescale = scoring.weight(row_max[i], new_max);
+        row_max[i] = new_max, row_sum[i] *= rescale;
+        VARATTN_UNROLLED(j, out.kColumns) out(i, j) *= rescale;
+        VARATTN_UNROLLED(j, s.kColumns) {
+          const float weight = scoring.weight(s(i, j), new_max);
+          row_sum[i] += weight;
+          s(i, j) = scoring.kept(rows[i], key(j)) ? weight : 0.0f;
+        }
+      }
+      add_weighted(out, s.rounded(), pipeline.b());
     }
-    add_weighted(out, s.rounded(), pipeline.b());
+    if (!tile.next_relative(p)) break;
+    pipeline.restart(tile.key_rows<kHeadSize>(p.k), tile.key_rows<kValueSize>(p.v), tile.walk);
   }
 
   VARATTN_UNROLLED(i, kLaneRows) {

@@ -9,7 +9,7 @@ namespace varattn {
 template <int Width, int Group, int At>
 class Stream {
   using Threads = Share<StepTile<Width>, kThreads>;
-  const Matrix<Width, Group> rows;
+  Matrix<Width, Group> rows;
   ptx::Copy copies[Threads::kChunks];
 
  public:
@@ -17,6 +17,8 @@ class Stream {
   static VARATTN_INLINE StepTile<Width> in(Shared stage) { return {stage, At}; }
 
   VARATTN_INLINE Stream(Matrix<Width, Group> rows) : rows(rows) {}
+
+  VARATTN_INLINE void move_to(Matrix<Width, Group> other) { rows.first = other.first; }
 
   // Rows past the end load the last row again. The mask hides them, so no load needs a predicate.
   VARATTN_INLINE void start(Shared stage, Range wanted) {
@@ -59,6 +61,12 @@ class Pipeline {
     __shared__ __align__(128) char stages[2 * kStageBytes];
     ready = __cvta_generic_to_shared(stages);
     both = 2 * ready + kStageBytes;
+    fetch();
+  }
+
+  // Goes on with other rows of the same tensors, after the last step of those before.
+  VARATTN_INLINE void restart(Matrix<kHeadSize, Group> a, Matrix<kValueSize, Group> b, Range rows) {
+    a_stream.move_to(a), b_stream.move_to(b), ahead = rows;
     fetch();
   }
 

@@ -1,7 +1,7 @@
 // Which rows of the score matrix a block owns, and which columns of them it visits.
 #pragma once
 
-#include "mask.h"
+#include "forest.h"
 #include "mma_sync/transfers.cuh"
 
 namespace varattn {
@@ -9,14 +9,16 @@ namespace varattn {
 enum class Axis { queries, keys };
 
 // A block's tile, as one of its warps sees it. Rows and columns count from the sequence's start.
+// In a forest the columns are one sequence's at a time: first its own, and then its relatives'.
 template <Axis kAxis>
 class Tile {
   static constexpr bool kByQueries = kAxis == Axis::queries;
   static constexpr int kRowsPerToken = kByQueries ? kGroup : 1;
 
  public:
-  int kv_head, sequence;
-  int first_query, first_key;  // the sequence's tokens in the pack
+  int kv_head;
+  int sequence;                // that of the queries
+  int first_query, first_key;  // their sequences' first tokens in the pack
   Band band;
   bool idle;     // a sequence may have one block more than it has tiles
   int first;     // this warp's first row
@@ -33,12 +35,13 @@ class Tile {
     const int block = blockIdx.x / p.kv_heads;
     sequence = find_sequence(side, p.sequences, block);
 
-    const bool real = sequence >= 0 && sequence < p.sequences;
+    real = sequence >= 0 && sequence < p.sequences;
+    link = Link::own(sequence);
     const Range queries = any_slot(p.queries, p.sequences, sequence);
     const Range keys = any_slot(p.keys, p.sequences, sequence);
     first_query = queries.begin, first_key = keys.begin;
-    band = real ? band_of(p, sequence) : Band{};
-    band.left = p.left, band.right = p.right, band.group = kGroup;
+    band = !real ? Band{} : kForest ? link.band(p) : band_of(p, sequence);
+    band.left = p.left, band.right = kForest ? band.right : p.right, band.group = kGroup;
     owned = (kByQueries ? queries : keys).size() * kRowsPerToken;
     live = kByQueries ? band.queries * kGroup : band.keys;
 
@@ -46,14 +49,32 @@ class Tile {
     const int nth = block - (sequence < 0 ? 0 : first_block(side, sequence));
     const int tiles = (owned + kBlockRows - 1) / kBlockRows;
     idle = nth < 0 || nth >= tiles;  // only bad boundaries make it negative
-    const int start = idle ? 0 : (kByQueries ? tiles - 1 - nth : nth) * kBlockRows;
-    walk = seen_by_any({start, lesser(start + kBlockRows, live)});
+    start = idle ? 0 : (kByQueries ? tiles - 1 - nth : nth) * kBlockRows;
     // A warp is tied to one tensor core, and a short tile leaves its last warps idle. Rotating the
     // warps from block to block spreads the work over all the tensor cores.
     first = start + (warp() + blockIdx.x + blockIdx.x / kWarps) % kWarps * kWarpRows;
-    const Range mine = {first, lesser(first + kWarpRows, live)};
-    outer = seen_by_any(mine);
-    inner = {seen_by(mine.end - 1).begin, seen_by(mine.begin).end};
+    find_columns();
+  }
+
+  // Moves on to the keys of the next ancestor, or the queries of the next descendant, if any.
+  VARATTN_INLINE bool next_relative(const Params& p) {
+    if (!kForest || start >= live) return false;
+    if (!(kByQueries ? link.next_ancestor(p) : link.next_descendant(p))) return false;
+    band = link.band(p), band.group = kGroup;
+    if (kByQueries) first_key = boundary(p.keys, link.ancestor);
+    else sequence = link.descendant, first_query = boundary(p.queries, sequence);
+    find_columns();
+    return true;
+  }
+
+  // A position among the keys, counted instead from the first key of the queries' own sequence.
+  VARATTN_INLINE int from_own_start(int key) const { return kForest ? key - link.gap : key; }
+
+  // The rows of queries from the first to the last that sees any key.
+  VARATTN_INLINE Range seeing_rows(const Params& p) const {
+    if (!kForest) return band.keys ? band.rows_of_keys({0, band.keys}) : Range{};
+    const Range queries = real ? seeing_queries(p, sequence) : Range{};
+    return {queries.begin * kGroup, queries.end * kGroup};
   }
 
   VARATTN_INLINE int row(int i) const { return first + row_in_warp(i); }
@@ -100,6 +121,16 @@ class Tile {
 
  private:
   Range outer, inner;  // the columns that any of the warp's rows sees, and that all of them do
+  Link link;
+  int start;  // the block's first row
+  bool real;  // false for unused tokens
+
+  VARATTN_INLINE void find_columns() {
+    walk = seen_by_any({start, lesser(start + kBlockRows, live)});
+    const Range mine = {first, lesser(first + kWarpRows, live)};
+    outer = seen_by_any(mine);
+    inner = {seen_by(mine.end - 1).begin, seen_by(mine.begin).end};
+  }
 
   VARATTN_INLINE Range seen_by_any(Range rows) const {
     if (rows.empty()) return {0, 0};

@@ -42,7 +42,7 @@ class Scoring {
   template <class AnyTile>
   VARATTN_INLINE Row row(const AnyTile& tile, int r, float slope) const {
     const int query = tile.query_of(r);
-    return {tile.band.position(query), slope,
+    return {tile.from_own_start(tile.band.position(query)), slope,
             dropout::row_word(seed, tile.first_query + query, tile.head_of(r))};
   }
 

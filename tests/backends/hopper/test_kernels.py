@@ -1,6 +1,5 @@
 """What only the Hopper kernels have: their variants, their machine code, and their items' spans."""
 
-import dataclasses
 import random
 
 import pytest
@@ -82,20 +81,6 @@ def test_warpgroups_in_random_order_give_the_same_bits(driver, seed):
     want, driver.order = solve(problem, HOPPER), random.Random(seed)
     got = solve(problem, HOPPER)
     assert all(torch.equal(got[name], want[name]) for name in want)
-
-
-def test_an_item_may_walk_several_spans(driver, monkeypatch):
-    """Every walk of over 50 tokens is cut in two, inside a step."""
-    spans = "own.tokens.empty() ? 0 : own.tokens.size() > 50 ? 2 : 1; }"
-    span = """span(int n) const {
-        const auto [begin, end] = own.tokens;
-        const int cut = lesser(begin + 50, end);
-        return {n ? Range{cut, end} : Range{begin, cut}, own.diagonal}; }"""
-    rewrite(monkeypatch, "hopper/schedule.cuh", "!own.tokens.empty(); }", spans)
-    rewrite(monkeypatch, "hopper/schedule.cuh", "span(int) const { return own; }", span)
-    case = Case([100, 9], [260, 9], (3, 1), 64, dtype=torch.float16)
-    for options in (CAUSAL, {"window_size": (170, 20)}):
-        check(draw(dataclasses.replace(case, options=options)), HOPPER)
 
 
 def test_the_work_that_is_done(driver):

@@ -84,7 +84,7 @@ def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
 def _variant(kernel: str, call: Call) -> Variant:
     head_size, value_size = call.q.shape[2], call.v.shape[2]
     sizes = head_size + -head_size % _CHUNK, value_size + -value_size % _CHUNK
-    features = call.softcap > 0, call.slopes is not None, call.seed is not None
+    features = call.softcap > 0, call.slopes is not None, call.seed is not None, call.is_forest
     bfloat = call.q.dtype == torch.bfloat16
     return Variant(kernel, bfloat, *sizes, call.group, *features)
 

@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     softcap: bool = False
     alibi: bool = False
     dropout: bool = False
+    forest: bool = False
 
     @property
     def tile(self) -> Tile:
@@ -63,7 +64,7 @@ def _print_representatives() -> None:
     shapes: dict[str, tuple[Any, ...]] = {
         "f16_64": (False, 64, 64, 3),
         "f16_128": (False, 128, 128, 4),
-        "f16_72_40_features": (False, 72, 40, 7, True, True, True),
+        "f16_72_40_features": (False, 72, 40, 7, True, True, True, True),
         "bf16_128": (True, 128, 128, 1),
     }
     for kernel, (name, fields) in itertools.product(KERNELS, shapes.items()):

@@ -104,7 +104,9 @@ def _work_lists(gpu: Gpu, call: Call) -> WorkLists:
 def _prepare(gpu: Gpu, name: str, call: Call, work_lists: WorkLists) -> _Kernel:
     """Load a kernel, and size its grid and the boxes of its tensor maps."""
     bfloat, by_keys = call.q.dtype == torch.bfloat16, name == DKV
-    variant = Variant.tuned(name, bfloat, call.q.shape[2], call.group, call.softcap > 0)
+    variant = Variant.tuned(
+        name, bfloat, call.q.shape[2], call.group, call.softcap > 0, call.is_forest
+    )
     kernel, blocks = loaded(gpu, variant), work_lists.blocks[by_keys]
     query_box, key_box = (ROWS // call.group, call.group), (variant.tuning.step, 1)
     boxes = {x: key_box if x in ("k", "v", "dk", "dv") else query_box for x in _MAPPED[name]}

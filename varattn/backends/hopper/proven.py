@@ -11,7 +11,7 @@ from varattn.backends.cuda import placement
 
 
 class Row(NamedTuple):
-    """It stands for causal self-attention with no window and no softcap, which is what is raced."""
+    """It stands for what is raced: causal self-attention with no window, softcap or forest."""
 
     card: str
     dtype: str
@@ -26,7 +26,7 @@ PROVEN: frozenset[Row] = frozenset()
 def row_of(call: Call) -> Row | None:
     """The row that would cover this call, if any could."""
     q, k = call.q, call.k
-    causal = call.left == UNBOUNDED and call.right == 0
+    causal = call.left == UNBOUNDED and call.right == 0 and not call.is_forest
     if not (causal and len(q) == len(k) and not call.softcap and placement.on_nvidia(q)):
         return None
     dtype = str(q.dtype).removeprefix("torch.")

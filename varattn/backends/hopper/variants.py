@@ -47,13 +47,16 @@ class Variant(NamedTuple):
     group: int
     softcap: bool
     tuning: Tuning
+    forest: bool = False
 
     @staticmethod
-    def tuned(kernel: str, bfloat: bool, head_size: int, group: int, softcap: bool) -> "Variant":
+    def tuned(
+        kernel: str, bfloat: bool, head_size: int, group: int, softcap: bool, forest: bool = False
+    ) -> "Variant":
         tuning = TUNINGS[head_size][KERNELS.index(kernel)]
         if softcap and head_size == 128:  # tanh needs the registers
             tuning = tuning._replace(in_registers=False)
-        return Variant(kernel, bfloat, head_size, group, softcap, tuning)
+        return Variant(kernel, bfloat, head_size, group, softcap, tuning, forest)
 
     @property
     def source(self) -> str:
@@ -68,16 +71,23 @@ class Variant(NamedTuple):
 
 
 class ListMaker(NamedTuple):
-    """The kernel that makes the work lists, which is the same for every variant."""
+    """The kernel that makes the work lists, which is the same for every kind of layer."""
 
+    forest: bool = False
     kernel: str = "varattn_hopper_work_lists"
     source: str = "hopper/work_lists.cu"
-    macros: tuple[str, ...] = ("-DVARATTN_BFLOAT=0",)
+
+    @property
+    def macros(self) -> list[str]:
+        return ["-DVARATTN_BFLOAT=0", f"-DVARATTN_FOREST={int(self.forest)}"]
 
 
 def representatives() -> dict[str, Variant]:
     """The sample that CMake builds, by name."""
-    shapes = {"bf16_128": (True, 128, 4, False), "f16_96_softcap": (False, 96, 7, True)}
+    shapes = {
+        "bf16_128": (True, 128, 4, False),
+        "f16_96_softcap_forest": (False, 96, 7, True, True),
+    }
     return {
         f"{kernel}_{name}": Variant.tuned(kernel, *fields)
         for kernel, (name, fields) in itertools.product(KERNELS, shapes.items())

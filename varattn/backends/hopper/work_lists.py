@@ -30,7 +30,7 @@ class WorkLists:
     """Gives the lists of queries and of keys, for calls with one call's shapes."""
 
     def __init__(self, gpu: Gpu, call: Call) -> None:
-        self._gpu, self._kernel = gpu, loaded(gpu, ListMaker())
+        self._gpu, self._kernel = gpu, loaded(gpu, ListMaker(call.is_forest))
         self._tile_tokens = item_tokens(call.q.shape[2], call.group)
         tokens, boundaries = (len(call.q), len(call.k)), call.cu_q.numel()
         sides = list(zip(tokens, self._tile_tokens, strict=True))
@@ -45,7 +45,7 @@ class WorkLists:
             return self._make(call, params, stream)
         # A list holds a counter, so one stream alone may use it. A graph must make its own.
         key = (self._shape, stream, self._gpu.capture_on(stream))
-        indices = (call.cu_q, call.cu_k, call.used_q, call.used_k)
+        indices = (call.cu_q, call.cu_k, call.used_q, call.used_k, call.parents)
         edits = [internals.edit_count(x) for x in indices if x is not None]
         kept = memo.get(key)
         if kept is None or kept[0] != edits:

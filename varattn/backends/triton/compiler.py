@@ -132,7 +132,10 @@ def _common_examples(shape: ShapeClass) -> tuple[Any, ...]:
         drop_below=_INT32 if shape.dropout else None,
         kept_scale=_FLOAT if shape.dropout else None,
     )
-    return qk, qk, v, Pack(cu_q, cu_k, used_q, used_k, _INT32, _INT32), scoring, *[_INT32] * 5
+    parents = shape.parents_dtype and _Pointer(shape.parents_dtype, False, shape.over_2gb)
+    bidirectional = _Pointer(torch.bool, False, shape.over_2gb) if shape.bidirectional else None
+    pack = Pack(cu_q, cu_k, used_q, used_k, _INT32, _INT32, parents, bidirectional)
+    return qk, qk, v, pack, scoring, *[_INT32] * 5
 
 
 def _rows(shape: ShapeClass, size: int) -> Rows:
@@ -155,6 +158,7 @@ def _variant(card: Card, shape: ShapeClass, tile: Tile) -> Variant:
         group=shape.heads // shape.kv_heads,
         kv_heads=shape.kv_heads,
         windowed=shape.windowed,
+        forest=shape.parents_dtype is not None or shape.bidirectional,
         slopes_stride=shape.slopes_stride or 0,
         tf32=shape.tf32,
         rdna3=card.arch.startswith("gfx11"),

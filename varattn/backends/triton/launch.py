@@ -60,7 +60,7 @@ class _Pass:
     """What both passes work out once. The tile tuner gives `tiles`; otherwise the table does."""
 
     def __init__(self, call: Call, upstream: Upstream | None, tiles: Tiles | None) -> None:
-        q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *_ = call
+        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, slopes, sinks, seed, *_ = call
         (queries, heads, head_size), (keys, kv_heads, value_size) = q.shape, v.shape
         self.card = card = current_card()
         self.group, sequences = heads // kv_heads, cu_q.numel() - 1
@@ -93,6 +93,8 @@ class _Pass:
                 (cu_q if used_q is None else used_q).dtype,
                 (cu_k if used_k is None else used_k).dtype,
             ),
+            parents_dtype=None if parents is None else parents.dtype,
+            bidirectional=bidirectional is not None,
             windowed=call.left != UNBOUNDED,
             slopes_stride=None if slopes is None else call.slopes_stride,
             softcap=call.softcap > 0,
@@ -109,7 +111,7 @@ class _Pass:
 
     def common_arguments(self, call: Call) -> tuple[Any, ...]:
         """Those that the three attention kernels start with."""
-        q, k, v, cu_q, cu_k, used_q, used_k, slopes, sinks, seed, *_ = call
+        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, slopes, sinks, seed, *_ = call
         if self.copies:
             q, k, v = map(gpu.aligned, (q, k, v))
         cu_q, cu_k, strides = cu_q.contiguous(), cu_k.contiguous(), self.strides
@@ -120,6 +122,8 @@ class _Pass:
             cu_k if used_k is None else used_k.contiguous(),
             0 if used_q is None else 1,
             0 if used_k is None else 1,
+            None if parents is None else parents.contiguous(),
+            None if bidirectional is None else bidirectional.contiguous(),
         )
         scale, softcap, drop_below, kept_scale = self.numbers
         scoring = (scale, softcap, slopes, sinks, seed, drop_below, kept_scale)
@@ -161,7 +165,8 @@ class Backward(_Pass):
         # A heavy tile that starts late leaves the chip idle, so heavy tiles get a round first.
         heavy = min(max(queries // _HEAVY_SHARE, _LEAST_HEAVY), queries)
         self.heavy_rows = heavy * self.group
-        rounds = 2 if min(call.longest_q or queries, queries) > heavy else 1
+        most = call.longest_q if call.longest_q and call.parents is None else queries
+        rounds = 2 if min(most, queries) > heavy else 1
         self.dkv_launches = []
         for kernel, has_dk, has_dv in compiler.dkv_kernels(card, shape, self.tiles.dkv):
             if programs := gpu.programs(keys, kernel.tile.keys, call, kernel.most_programs):

@@ -16,7 +16,9 @@ class ShapeClass(NamedTuple):
     kv_heads: int
     head_size: int
     value_size: int
-    index_dtypes: tuple[torch.dtype, ...]  # of the four tensors in a Pack
+    index_dtypes: tuple[torch.dtype, ...]  # of the boundaries and `seqused` in a Pack
+    parents_dtype: torch.dtype | None
+    bidirectional: bool
     windowed: bool  # the window has a left side
     slopes_stride: int | None  # None without ALiBi
     softcap: bool

@@ -19,7 +19,8 @@ class Pack(NamedTuple):
     """Where the sequences lie.
 
     `used_q` is read only if `has_used_q` is 1. That is a run-time flag because a training run may
-    meet its first batch with padding, or without, after hundreds of steps.
+    meet its first batch with padding, or without, after hundreds of steps. `parents` and
+    `bidirectional` may each be None.
     """
 
     cu_q: Any
@@ -28,6 +29,8 @@ class Pack(NamedTuple):
     used_k: Any
     has_used_q: Any
     has_used_k: Any
+    parents: Any
+    bidirectional: Any
 
 
 class Scoring(NamedTuple):
@@ -56,6 +59,7 @@ class Variant(NamedTuple):
     group: int
     kv_heads: int
     windowed: bool  # the window has a left side
+    forest: bool
     slopes_stride: int  # from one sequence to the next
     tf32: bool
     rdna3: bool

@@ -8,6 +8,14 @@ import triton
 import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
+from varattn.backends.triton.kernels.forest import (
+    Sizes,
+    link_of,
+    next_ancestor,
+    next_descendant,
+    path_of,
+    subtree_end,
+)
 from varattn.backends.triton.kernels.memory import (
     load_rows,
     load_stat,
@@ -37,7 +45,6 @@ from varattn.backends.triton.kernels.sequence import (
     mask_of_rows,
     position_of,
     row_span,
-    sequence_of,
 )
 
 
@@ -63,7 +70,8 @@ def varattn_bwd_dq(
 ) -> None:
     """dQ and delta for one tile of rows."""
     kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
-    q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
+    sizes, gap = Sizes(sequences, queries, keys, left, right), tl.full((), 0, tl.int32)
+    q_slot, _own_keys, own_band = link_of(pack, sizes, b, b, gap, V)
     first_row = first_row_of(q_slot, nth, V)
     if first_row < 0:
         return
@@ -73,7 +81,12 @@ def varattn_bwd_dq(
     place = place_of_rows(q_slot.start, first_row, kv_head, V)
     token, head = place.token + place.token_step, place.head + place.head_step
     query = token - q_slot.start
-    seeing = live & (keys_of_query(band, query)[1] > 0)  # the others get no gradient
+    # A row that sees no key gets no gradient, whatever it holds.
+    if V.forest:
+        links, seeing_begin, seeing_end = path_of(pack, sizes, b, V)
+        seeing = (seeing_begin <= row) & (row < seeing_end)
+    else:
+        links, seeing = 1, live & (keys_of_query(own_band, query)[1] > 0)
     q = load_rows(q_rows, place, seeing, V.qk)
     dout = load_rows(dout_rows, place, seeing, V.vo)
     out = load_rows(out_rows, place, seeing, V.vo)
@@ -90,21 +103,26 @@ def varattn_bwd_dq(
     slope = slopes_of(scoring, b, head, live, V)
 
     dq = zero_rows(tl.constexpr(V.block_m), V.qk)
-    span = key_span(band, first_row, V)
-    for first_key in tl.range(span.begin, span.end, V.block_n):
-        mask = mask_of_keys(band, query, first_key, span, V)
-        key = first_key + tl.arange(0, V.block_n)
-        key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
-        wanted = key_place.token_step < span.end - first_key
-        k = load_rows(k_rows, key_place, wanted, V.qk)
-        distance = position_of(band, query)[:, None] - key[None, :]
-        x, softcap_derivative = logits(scoring, mask, q, k, slope[:, None], distance, V)
-        p = probabilities(scoring, x, row_max[:, None], log_sum[:, None])
-        dp = row_products(None, dout, load_rows(v_rows, key_place, wanted, V.vo), V)
-        if scoring.seed is not None:
-            keep = kept(scoring, token[:, None], head[:, None], key[None, :])
-            dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-        dq = add_weighted(dq, p * (dp - delta[:, None]) * softcap_derivative, k, V)
+    ancestor = b
+    for _link in tl.range(links):
+        _own_queries, k_slot, band = link_of(pack, sizes, ancestor, b, gap, V)
+        span = key_span(band, first_row, V)
+        for first_key in tl.range(span.begin, span.end, V.block_n):
+            mask = mask_of_keys(band, query, first_key, span, V)
+            key = first_key + tl.arange(0, V.block_n)
+            key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
+            wanted = key_place.token_step < span.end - first_key
+            k = load_rows(k_rows, key_place, wanted, V.qk)
+            distance = position_of(band, query)[:, None] - key[None, :]
+            x, softcap_derivative = logits(scoring, mask, q, k, slope[:, None], distance, V)
+            p = probabilities(scoring, x, row_max[:, None], log_sum[:, None])
+            dp = row_products(None, dout, load_rows(v_rows, key_place, wanted, V.vo), V)
+            if scoring.seed is not None:
+                keep = kept(scoring, token[:, None], head[:, None], key[None, :] - gap)
+                dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
+            dq = add_weighted(dq, p * (dp - delta[:, None]) * softcap_derivative, k, V)
+        if V.forest:
+            ancestor, gap = next_ancestor(pack, sizes, ancestor, gap)
 
     store_rows(dq_rows, place, owned, seeing, dq, scoring.scale, V.qk)
 
@@ -140,13 +158,19 @@ def varattn_bwd_dkv(
     If `dk_rows` or `dv_rows` has no data, the compiler drops the work that only it needed.
     """
     kv_head, b, nth = find_tile(pack.cu_k, sequences, keys, 1, V.block_n, V)
-    q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
+    sizes, gap = Sizes(sequences, queries, keys, left, right), tl.full((), 0, tl.int32)
+    own_queries, k_slot, own_band = link_of(pack, sizes, b, b, gap, V)
     if nth >= tl.cdiv(k_slot.size, V.block_n):
         return
 
     first_key = nth * V.block_n
-    span = row_span(band, first_key, V)
-    if tl.program_id(2) != tl.where(span.end - span.begin > heavy_rows, 0, tl.num_programs(2) - 1):
+    own_span = row_span(own_band, first_key, V)
+    links, rows = 1, own_span.end - own_span.begin
+    if V.forest:
+        links = subtree_end(pack, sizes, b) - b
+        last = link_of(pack, sizes, b, b + links - 1, gap, V)[0]
+        rows += (last.start + last.size - own_queries.start - own_queries.size) * V.group
+    if tl.program_id(2) != tl.where(rows > heavy_rows, 0, tl.num_programs(2) - 1):
         return
 
     key = first_key + tl.arange(0, V.block_n)
@@ -154,45 +178,52 @@ def varattn_bwd_dkv(
     key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
     k = load_rows(k_rows, key_place, live, V.qk)
     v = load_rows(v_rows, key_place, live, V.vo)
-    first_stat = stat_offset(q_slot.start, kv_head, queries, V)
-    stats, deltas = stats + first_stat, deltas + first_stat
-    log_sums_at = log_sums(stats, queries, V)
-
-    tiles = tl.cdiv(span.end - span.begin, V.block_m)
-    share = tl.cdiv(tiles, tl.num_programs(1))
-    first_tile = tl.program_id(1) * share
 
     dk = zero_rows(tl.constexpr(V.block_n), V.qk)
     dv = zero_rows(tl.constexpr(V.block_n), V.vo)
-    for tile in tl.range(first_tile, tl.minimum(first_tile + share, tiles)):
-        first_row = span.begin + tile * V.block_m
-        mask = mask_of_rows(band, key, first_row, span, V)
-        row = first_row + tl.arange(0, V.block_m)
-        wanted = tl.arange(0, V.block_m) < span.end - first_row
-        place = place_of_rows(q_slot.start, first_row, kv_head, V)
-        token, head = place.token + place.token_step, place.head + place.head_step
-        q = load_rows(q_rows, place, wanted, V.qk)
-        slope = slopes_of(scoring, b, head, wanted, V)
-        distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
-        x, softcap_derivative = logits(scoring, mask, k, q, slope[None, :], distance, V)
-        if V.stats_together:
-            row_max, log_sum, delta = load_stats(stats, log_sums_at, deltas, row, wanted)
-        else:
-            row_max = load_stat(stats, row, wanted, span.end, V)
-            log_sum = load_stat(log_sums_at, row, wanted, span.end, V)
-        p = probabilities(scoring, x, row_max[None, :], log_sum[None, :])
+    descendant = b
+    for _link in tl.range(links):
+        q_slot, _own_keys, band = link_of(pack, sizes, b, descendant, gap, V)
+        span = row_span(band, first_key, V)
+        first_stat = stat_offset(q_slot.start, kv_head, queries, V)
+        maxima_at, deltas_at = stats + first_stat, deltas + first_stat
+        log_sums_at = log_sums(maxima_at, queries, V)
 
-        dout = load_rows(dout_rows, place, wanted, V.vo)
-        dp = row_products(None, v, dout, V)
-        kept_p = p
-        if scoring.seed is not None:
-            keep = kept(scoring, token[None, :], head[None, :], key[:, None])
-            kept_p = tl.where(keep, p, 0.0)
-            dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-        dv = add_weighted(dv, kept_p, dout, V)
-        if not V.stats_together:  # late, to spare registers
-            delta = load_stat(deltas, row, wanted, span.end, V)
-        dk = add_weighted(dk, p * (dp - delta[None, :]) * softcap_derivative, q, V)
+        tiles = tl.cdiv(span.end - span.begin, V.block_m)
+        share = tl.cdiv(tiles, tl.num_programs(1))
+        first_tile = tl.program_id(1) * share
+
+        for tile in tl.range(first_tile, tl.minimum(first_tile + share, tiles)):
+            first_row = span.begin + tile * V.block_m
+            mask = mask_of_rows(band, key, first_row, span, V)
+            row = first_row + tl.arange(0, V.block_m)
+            wanted = tl.arange(0, V.block_m) < span.end - first_row
+            place = place_of_rows(q_slot.start, first_row, kv_head, V)
+            token, head = place.token + place.token_step, place.head + place.head_step
+            q = load_rows(q_rows, place, wanted, V.qk)
+            slope = slopes_of(scoring, descendant, head, wanted, V)
+            distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
+            x, softcap_derivative = logits(scoring, mask, k, q, slope[None, :], distance, V)
+            if V.stats_together:
+                row_max, log_sum, delta = load_stats(maxima_at, log_sums_at, deltas_at, row, wanted)
+            else:
+                row_max = load_stat(maxima_at, row, wanted, span.end, V)
+                log_sum = load_stat(log_sums_at, row, wanted, span.end, V)
+            p = probabilities(scoring, x, row_max[None, :], log_sum[None, :])
+
+            dout = load_rows(dout_rows, place, wanted, V.vo)
+            dp = row_products(None, v, dout, V)
+            kept_p = p
+            if scoring.seed is not None:
+                keep = kept(scoring, token[None, :], head[None, :], key[:, None] - gap)
+                kept_p = tl.where(keep, p, 0.0)
+                dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
+            dv = add_weighted(dv, kept_p, dout, V)
+            if not V.stats_together:  # late, to spare registers
+                delta = load_stat(deltas_at, row, wanted, span.end, V)
+            dk = add_weighted(dk, p * (dp - delta[None, :]) * softcap_derivative, q, V)
+        if V.forest:
+            descendant, gap = next_descendant(pack, sizes, descendant, gap)
 
     owned = key < k_slot.size
     kept_scale = 1.0 if scoring.seed is None else scoring.kept_scale

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Pack, Rows, Scoring
+from varattn.backends.triton.kernels.forest import Sizes, link_of, next_ancestor, path_of
 from varattn.backends.triton.kernels.memory import (
     load_rows,
     log_sums,
@@ -29,7 +30,6 @@ from varattn.backends.triton.kernels.sequence import (
     key_span,
     mask_of_keys,
     position_of,
-    sequence_of,
 )
 
 _LOWEST = tl.constexpr(-3.0e38)
@@ -53,7 +53,8 @@ def varattn_fwd(
     V: tl.constexpr,
 ) -> None:
     kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
-    q_slot, k_slot, band = sequence_of(pack, b, sequences, queries, keys, left, right)
+    sizes, gap = Sizes(sequences, queries, keys, left, right), tl.full((), 0, tl.int32)
+    q_slot, _own_keys, _own_band = link_of(pack, sizes, b, b, gap, V)
     first_row = first_row_of(q_slot, nth, V)
     if first_row < 0:
         return
@@ -76,25 +77,33 @@ def varattn_fwd(
         row_max = tl.maximum(row_max, sink)
         row_sum = tl.exp2((sink - row_max) * to_log2)
 
-    # One loop for inner and edge tiles alike, so a short sequence fills the load pipeline once.
-    span = key_span(band, first_row, V)
-    for first_key in tl.range(span.begin, span.end, V.block_n):
-        mask = mask_of_keys(band, query, first_key, span, V)
-        key = first_key + tl.arange(0, V.block_n)
-        key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
-        wanted = key_place.token_step < span.end - first_key
-        k = load_rows(k_rows, key_place, wanted, V.qk)
-        distance = position_of(band, query)[:, None] - key[None, :]
-        x, _ = logits(scoring, mask, q, k, slope[:, None], distance, V)
+    links = path_of(pack, sizes, b, V)[0] if V.forest else 1
+    ancestor = b
+    for _link in tl.range(links):
+        _own_queries, k_slot, band = link_of(pack, sizes, ancestor, b, gap, V)
+        span = key_span(band, first_row, V)
+        # One loop for inner and edge tiles alike, so a short sequence fills the load pipeline once.
+        for first_key in tl.range(span.begin, span.end, V.block_n):
+            mask = mask_of_keys(band, query, first_key, span, V)
+            key = first_key + tl.arange(0, V.block_n)
+            key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
+            wanted = key_place.token_step < span.end - first_key
+            k = load_rows(k_rows, key_place, wanted, V.qk)
+            distance = position_of(band, query)[:, None] - key[None, :]
+            x, _ = logits(scoring, mask, q, k, slope[:, None], distance, V)
 
-        new_max = tl.maximum(row_max, tl.max(x, 1))
-        rescale = tl.exp2((row_max - new_max) * to_log2)
-        p = tl.exp2((x - new_max[:, None]) * to_log2)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
-        if scoring.seed is not None:
-            p = tl.where(kept(scoring, token[:, None], head[:, None], key[None, :]), p, 0.0)
-        v = load_rows(v_rows, key_place, wanted, V.vo)
-        out = add_weighted(scaled(out, rescale[:, None]), p, v, V)
+            new_max = tl.maximum(row_max, tl.max(x, 1))
+            rescale = tl.exp2((row_max - new_max) * to_log2)
+            p = tl.exp2((x - new_max[:, None]) * to_log2)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
+            if scoring.seed is not None:
+                p = tl.where(
+                    kept(scoring, token[:, None], head[:, None], key[None, :] - gap), p, 0.0
+                )
+            v = load_rows(v_rows, key_place, wanted, V.vo)
+            out = add_weighted(scaled(out, rescale[:, None]), p, v, V)
+        if V.forest:
+            ancestor, gap = next_ancestor(pack, sizes, ancestor, gap)
 
     empty = (row_sum == 0) | ~live
     factor = (1.0 if scoring.seed is None else scoring.kept_scale) / row_sum

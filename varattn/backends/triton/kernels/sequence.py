@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from varattn.backends.triton.kernels.arguments import Pack
-
 
 class Slot(NamedTuple):
     """One sequence's tokens on one side: inside the tensor, whatever the boundaries hold."""
@@ -23,6 +21,7 @@ class Band(NamedTuple):
     keys: Any
     left: Any
     right: Any
+    offset: Any  # the first query's position among the keys
 
 
 class Span(NamedTuple):
@@ -75,22 +74,7 @@ def _first_program(
     It rises with b and leaves room for all of each sequence's tiles, so the size of the grid
     follows from the shapes alone.
     """
-    return _clamp(tl.load(cu + b, mask=has_start, other=0), 0, tokens) * GROUP // BLOCK + b + 1
-
-
-@triton.jit
-def sequence_of(
-    pack: Pack,
-    b: tl.tensor,
-    sequences: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-) -> tuple[Slot, Slot, Band]:
-    q_slot = _slot_of(pack.cu_q, pack.used_q, pack.has_used_q, b, sequences, queries)
-    k_slot = _slot_of(pack.cu_k, pack.used_k, pack.has_used_k, b, sequences, keys)
-    return q_slot, k_slot, Band(q_slot.used, k_slot.used, left, right)
+    return clamp(tl.load(cu + b, mask=has_start, other=0), 0, tokens) * GROUP // BLOCK + b + 1
 
 
 @triton.jit
@@ -101,7 +85,7 @@ def first_row_of(slot: Slot, nth: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def position_of(band: Band, query: tl.tensor) -> tl.tensor:
-    return query + (band.keys - band.queries)
+    return query + band.offset
 
 
 @triton.jit
@@ -113,7 +97,7 @@ def keys_of_query(band: Band, query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def rows_of_key(band: Band, key: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The rows [begin, end) that see a key: the transpose of `keys_of_query`."""
-    begin, end = _around(key + (band.queries - band.keys), band.right, band.left, band.queries)
+    begin, end = _around(key - band.offset, band.right, band.left, band.queries)
     return begin * GROUP, end * GROUP
 
 
@@ -186,7 +170,7 @@ def mask_of_rows(
 
 
 @triton.jit
-def _slot_of(
+def slot_of(
     cu: tl.tensor,
     used: tl.tensor,
     has_used: tl.tensor,
@@ -194,11 +178,11 @@ def _slot_of(
     sequences: tl.tensor,
     tokens: tl.tensor,
 ) -> Slot:
-    start = _clamp(tl.load(cu + b, mask=b >= 0, other=0), 0, tokens)
-    size = _clamp(tl.load(cu + b + 1, mask=b < sequences, other=tokens), start, tokens) - start
+    start = clamp(tl.load(cu + b, mask=b >= 0, other=0), 0, tokens)
+    size = clamp(tl.load(cu + b + 1, mask=b < sequences, other=tokens), start, tokens) - start
     real = (b >= 0) & (b < sequences)
     # `other` must be a constant. With `size` there, Triton 3.8 stops vectorising dK/dV's loads.
-    count = _clamp(tl.load(used + b, mask=real & (has_used != 0), other=2**31 - 1), 0, size)
+    count = clamp(tl.load(used + b, mask=real & (has_used != 0), other=2**31 - 1), 0, size)
     return Slot(start, size, tl.where(real, count, 0))
 
 
@@ -212,5 +196,5 @@ def _around(
 
 
 @triton.jit
-def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high).to(tl.int32)
