@@ -1,4 +1,4 @@
-"""Fine-tunes a Llama of random weights three ways: padded, and packed with two attention kernels.
+"""Fine-tunes a Llama of random weights: padded, packed with two attention kernels, and autopacked.
 
 Exits with 1 if a run fails, or its losses are not the padded run's.
 """
@@ -26,6 +26,7 @@ from varattn.cli.workloads import FITS, draw_lengths
 FLASH = "flash-attn-2"
 # transformers takes any attention with "flash" in its name for a package to import.
 RUNS = {BASELINE: ARMS[BASELINE], FLASH: Arm("torch_varlen", True), OURS: ARMS[OURS]}
+RUNS["autopack"] = ARMS["autopack"]
 _LONGEST, _LEARNING_RATE = 1024, 2e-5
 # TinyLlama's shape, of 1.1 billion weights. With AdamW and a padded batch it needs about 45 GB.
 _LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32}

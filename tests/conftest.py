@@ -16,6 +16,7 @@ from varattn.cli import main
 _ON_GPU = [
     *("backends/test_gpu.py", "backends/triton/test_gpu_variants.py"),
     *("hf/test_batches.py", "hf/test_forms.py", "hf/test_generation.py", "hf/test_training.py"),
+    *("hf/test_masked_tokens.py", "hf/test_autopack.py"),
 ]
 
 

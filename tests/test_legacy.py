@@ -38,14 +38,29 @@ def test_an_exported_program(compiled):
 
 @pytest.mark.parametrize("holes", [False, True])
 def test_the_ops_as_an_exported_transformers_model_calls_them(holes):
-    """Its boundaries are padded with zeros past `extent`, and `real_k` may mark holes."""
+    importlib.import_module("varattn.hf.traced")  # as transformers does, which such a program needs
     q, k, v = inputs = leaves((9, 2, 8), (9, 2, 8), (9, 2, 8))
-    cu, real = torch.tensor([0, 9, 0, 0], dtype=torch.int32), torch.arange(9) != 4
-    extent = torch.tensor([1, 9, 9, holes])
-    fields = (cu, cu, *[None] * 5, extent, real, 0, 0, 2, 0, 0.3, 0.0, 0.0, None)
+    real = torch.arange(9) != 4 if holes else None
+    rows = (None if real is None else real[None], *[None] * 5, torch.tensor(0), 1, 9, 9, 0, True)
+    table, extent = torch.ops.varattn.cut(*rows, q.device)
+    fields = (
+        *table[:2],
+        *table[2:, :-1],
+        *[None] * 3,
+        extent,
+        real,
+        0,
+        0,
+        2,
+        0,
+        0.3,
+        0.0,
+        0.0,
+        None,
+    )
     out, _, stats = torch.ops.varattn.forward(q, k, v, *fields)
 
-    seen = torch.ones(9, 9, dtype=torch.bool).tril().triu(-2) & (real | (not holes))
+    seen = torch.ones(9, 9, dtype=torch.bool).tril().triu(-2) & (real if holes else True)
     by_head = (x.transpose(0, 1) for x in inputs)
     want = torch.nn.functional.scaled_dot_product_attention(*by_head, seen, scale=0.3)
     want = with_gradients([want.transpose(0, 1)], inputs)

@@ -15,12 +15,14 @@ from varattn.api.flash_attn import (
     flash_attn_varlen_qkvpacked_func,
 )
 from varattn.api.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
+from varattn.hf.autopack import autopack
 from varattn.hf.check import check_packing
 from varattn.plan import Plan
 
 __all__ = [
     "Plan",
     "VarlenAttention",
+    "autopack",
     "check_packing",
     "cu_seqlens_from_position_ids",
     "flash_attn_func",

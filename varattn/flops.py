@@ -35,9 +35,7 @@ def _flops(fields: tuple[Any, ...], over_keys: int, over_values: int) -> int:
     if not internals.has_values(call.cu_q):  # as under torch.compile, or on the meta device
         scores = queries * (call.longest_k or keys)
     else:
-        if extras:  # a table's first extra starts with the number of its sequences
-            call = call.first_sequences(int(extras[0][0]))
-        sequences = Sequences(call)
+        sequences = Sequences(call.from_table(extras[0]) if extras else call)
         _, used_q, _, used_k = sequences.spans()
         if sequences.forest is not None:
             used_k = used_k + sequences.forest.over_ancestors(used_k)

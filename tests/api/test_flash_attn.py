@@ -46,6 +46,7 @@ def test_the_public_names_and_signatures():
         "varlen_attention",
         "VarlenAttention",
         "Plan",
+        "autopack",
         "check_packing",
     }
     for name, want in SIGNATURES.items():

@@ -26,7 +26,7 @@ def guarded(x, guards):
     return memory[GUARD_BYTES:-GUARD_BYTES].view(x.dtype).view(x.shape).copy_(x)
 
 
-def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
+def run_with_bad_boundaries(seed, device="cpu", backend="triton", forest=False):
     """Both passes, straight through the backend, which does not check.
 
     A store just outside a tensor changes its guard, and a load from there makes the output NaN.
@@ -51,6 +51,12 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton"):
     q, k, slopes = (placed(x.to(device)) for x in drawn)
     used_q, used_k = (None, None) if seed % 2 else (wild(4), wild(4))
     batch = describe_batch(wild(5), None, wild(5), None, used_q, used_k, False, (9, 3))
+    if forest:
+        parents = [rng.choice([b - 1, b - 1, rng.randint(-3, 5), *extremes[:2]]) for b in range(4)]
+        batch = batch._replace(
+            parents=placed(torch.tensor(parents, dtype=dtype, device=device)),
+            bidirectional=placed(torch.arange(4, device=device) % 2 == 0),
+        )
     call = describe_call(batch, q, k, k, None if backend == "hopper" else slopes)
     outputs = Outputs(*(placed(x.zero_()) for x in Outputs.empty(call)))
     grads = Gradients(*(placed(x.zero_()) for x in Gradients.empty(call)))
@@ -94,6 +100,14 @@ def test_nor_in_the_hopper_kernels_which_must_also_end(seed):
     assert len(driver.launches) == 5  # each pass makes its work lists
 
 
+@pytest.mark.parametrize("name", ["triton", "cuda", "hopper"])
+def test_nor_in_a_forest_with_bad_parents(name):
+    with target_named(name) as target:
+        for seed in range(9):
+            outputs = run_with_bad_boundaries(seed, target.device, name, forest=True)
+    assert outputs.out.isfinite().all()
+
+
 @needs_gpu
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["triton", "cuda", "cuda-turing", "hopper"])
@@ -101,7 +115,8 @@ def test_nor_on_a_gpu(name):
     """A stray access hits a guard or ends the context, or compute-sanitizer reports it."""
     with target_named(name) as target:
         for seed in range(4):
-            run_with_bad_boundaries(seed, target.device, target.backend)
+            for forest in (False, True):
+                run_with_bad_boundaries(seed, target.device, target.backend, forest)
     torch.cuda.synchronize()
 
 

@@ -13,7 +13,7 @@ from varattn.cli.workloads import draw_lengths
 @pytest.fixture
 def profile(command, tmp_path):
     def run(lengths, *arguments):
-        rows = (json.dumps({"input_ids": [1] * n}) for n in lengths)
+        rows = (json.dumps({"input_ids": [i] * n}) for i, n in enumerate(lengths))
         (tmp_path / "a.jsonl").write_text("\n".join(rows))
         return command("profile", tmp_path / "a.jsonl", *arguments)
 
@@ -82,3 +82,33 @@ def test_text_needs_a_tokenizer_and_gets_its_end_token(command, tmp_path):
     assert "needs --tokenizer" in command("profile", tmp_path / "a.csv")[2]
     how = ("--tokenizer", save_with_tokenizer(tmp_path / "model"))
     assert "2 examples, 6 tokens" in command("profile", tmp_path / "a.csv", *how)[1]
+
+
+def test_shared_prefixes_of_grouped_rows(command, tmp_path):
+    rows = [[prompt] * 30 + [end] * end for prompt in (1, 2) for end in (3, 4, 5)]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"input_ids": x}) for x in rows))
+    how = ("profile", tmp_path / "a.jsonl", "--batch-size", 4, "--max-length", 34)
+    report = json.loads(command(*how, "--json")[1])
+    distinct = (30 + 3 + 4 + 4) + 33 + (30 + 4 + 4)
+    assert report["sharing"] == {
+        "examples_a_step": 4,
+        "padded_slots": 6 * 34,
+        "distinct_tokens": distinct,
+        "repeated_tokens": 3 * 30,
+        "speed_up_bound": 6 * 34 / distinct,
+    }
+    assert all(words in command(*how)[1] for words in ("45% of the tokens", "varattn.autopack("))
+
+
+def test_a_step_of_preferences_has_both_answers_of_each_row(command, tmp_path):
+    rows = [{"prompt": x * 20, "chosen": "a", "rejected": "bb"} for x in "xyz"]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    how = ("--tokenizer", save_with_tokenizer(tmp_path / "model"), "--batch-size", 1, "--json")
+    sharing = json.loads(command("profile", tmp_path / "a.json", *how)[1])["sharing"]
+    assert (sharing["examples_a_step"], sharing["repeated_tokens"]) == (2, 60)
+
+
+def test_lengths_alone_say_nothing_of_prefixes(command, tmp_path):
+    (tmp_path / "a.csv").write_text("n\n40\n40\n")
+    out = command("profile", tmp_path / "a.csv", "--columns", "n", "--json")[1]
+    assert json.loads(out)["sharing"] is None

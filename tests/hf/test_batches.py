@@ -60,7 +60,7 @@ def test_padded(models, kernel_calls, side, filler):
     if filler is not None:
         batch["position_ids"] = (real.cumsum(1) - 1).masked_fill(~real, filler)
     assert_close(ours(**batch).logits[real], one_by_one(eager, rows))
-    assert kernel_calls.call_args.args[0].used_q.sum() == real.sum()  # no work on pads
+    assert kernel_calls.call_args.args[0].used_k.sum() == real.sum()  # no pad is a key
 
 
 def test_packed_rows_with_padding_and_an_empty_row(models):

@@ -7,6 +7,7 @@ import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
+import varattn
 from tests import ROOT, models
 
 batches = [models.examples([9, 20, 3, 12], seed) for seed in range(3)]
@@ -26,16 +27,21 @@ def work(path):
     models.DEVICE = "cpu"
     distributed.init_process_group("gloo")
     rank, mesh = distributed.get_rank(), distributed.init_device_mesh("cpu", (2,))
-    sharded = models.tiny("qwen2", "varattn")
-    sharded.gradient_checkpointing_enable()
-    for part in (*sharded.model.layers, sharded):
-        fully_shard(part, mesh=mesh)
-    copied = torch.nn.parallel.DistributedDataParallel(models.tiny("qwen2", "varattn"))
+
+    def sharded(model):
+        model.gradient_checkpointing_enable()
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh)
+        return model
 
     def collate(rows):  # one process has boundaries, and the other only position ids
         return models.flattened(rows, return_flash_attn_kwargs=bool(rank))
 
-    weights = [train(model, collate, slice(rank, None, 2), 2) for model in (copied, sharded)]
+    weights, share = [], slice(rank, None, 2)
+    for spread in (torch.nn.parallel.DistributedDataParallel, sharded):
+        weights.append(train(spread(models.tiny("qwen2", "varattn")), collate, share, 2))
+        autopacked = spread(varattn.autopack(models.tiny("qwen2")))
+        weights.append(train(autopacked, models.with_labels, share, 2))
     if rank == 0:
         torch.save(weights, path)
     distributed.destroy_process_group()
@@ -49,7 +55,7 @@ def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     want = train(models.tiny("qwen2"), models.with_labels)
-    models.assert_close(torch.load(tmp_path / "weights.pt"), [want, want])
+    models.assert_close(torch.load(tmp_path / "weights.pt"), [want] * 4)
     assert not torch.allclose(want[1], list(models.tiny("qwen2").parameters())[1], atol=1e-3)
 
 

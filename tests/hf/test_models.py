@@ -92,7 +92,8 @@ def test_boundaries_alone_are_enough(kind):
     torch.testing.assert_close(ours(**batch).logits[0], alone(eager), rtol=0, atol=1e-4)
 
 
-def test_an_image_is_attended_both_ways_and_the_vision_tower_ignores_the_boundaries():
+def test_an_image_is_attended_both_ways_and_the_vision_tower_ignores_the_boundaries(monkeypatch):
+    monkeypatch.setattr(attention, "dense_attention", mock.Mock(side_effect=AssertionError))
     config = tiny.tiny_config("gemma3", mm_tokens_per_image=4)
     config.vision_config.image_size, config.vision_config.patch_size = 8, 2
     eager, ours = (tiny.tiny_model(config, name) for name in ("eager", "varattn"))
@@ -144,8 +145,6 @@ def test_a_head_that_reads_a_pad_gets_what_eager_gives(kind, side, embeds, kerne
     if embeds:
         batch["inputs_embeds"] = eager.get_input_embeddings()(batch.pop("input_ids"))
     batches.assert_close(ours(**batch).logits, eager(**batch).logits)
-    assert not kernel_calls.called
-    batches.assert_close(*(x(**batches.padded(ROWS)).logits for x in (ours, eager)))
     assert kernel_calls.called
     with pytest.raises(NotImplementedError, match="one result a row; pad instead"):
         ours(**packed())

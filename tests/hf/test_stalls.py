@@ -57,7 +57,7 @@ def test_a_batch_with_boundaries_reads_nothing(kind, how):
     assert reads(kind, flattened(examples([9, 20]), return_flash_attn_kwargs=True), **how) == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "roberta"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "roberta", "mistral"])
 def test_nor_does_one_with_padding_too(kind):
     batch = {**padded(examples([9, 20])), "cu_seq_lens_q": torch.tensor([0, 4, 20, 40])}
     assert reads(kind, batch) == 0
@@ -180,7 +180,7 @@ def test_one_graph_is_right_with_holes_and_without():
 
 
 @pytest.mark.parametrize("name", ["triton", "cpu", "torch"])
-def test_a_named_backend_runs_a_compiled_model_or_raises(name, monkeypatch):
+def test_a_named_backend_runs_a_compiled_model_with_holes_too(name, monkeypatch):
     monkeypatch.setenv("VARATTN_BACKEND", name)
     eager, ours = pair("llama", num_hidden_layers=1, use_cache=False)
     compiled, ids = compile_whole(ours, "eager"), torch.tensor(examples([9]))
@@ -189,13 +189,10 @@ def test_a_named_backend_runs_a_compiled_model_or_raises(name, monkeypatch):
         interpreted() if name == "triton" else contextlib.nullcontext(),
         mock.patch.object(Launch, "forward", autospec=True, side_effect=Launch.forward) as spy,
     ):
-        for mask in [padding, holes] if name == "torch" else [padding]:
-            got, want = (x(ids, attention_mask=mask).logits[mask] for x in (compiled, eager))
+        for mask in (padding, holes):
+            got, want = (x(ids, attention_mask=mask).logits for x in (compiled, eager))
             assert_close(got, want)
-        assert spy.call_args_list[0].args[0].backend is BACKENDS[name]
-        if name != "torch":
-            with pytest.raises(ValueError, match=f"VARATTN_BACKEND is '{name}'.*with holes"):
-                compiled(ids, attention_mask=holes)
+        assert [call.args[0].backend for call in spy.call_args_list] == [BACKENDS[name]] * 2
 
 
 @pytest.mark.parametrize("boundaries", [False, True])

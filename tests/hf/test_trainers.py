@@ -7,6 +7,7 @@ import torch
 import transformers
 import trl
 
+import varattn
 from tests.models import examples, exercises, flattened, gradients, save_with_tokenizer, with_labels
 from varattn.hf import telling
 
@@ -23,6 +24,8 @@ def folder(tmp_path_factory):
 
 
 def load(folder, attention):
+    if attention == "autopack":
+        return varattn.autopack(load(folder, "sdpa"))
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
 
 
@@ -70,7 +73,7 @@ def test_trainer_with_padding(folder, side, form, kernel_calls):
     assert_same(got, with_trainer(folder, "eager", padding(folder), **settings))
     if form == "max_length":  # the last four batches are the evaluation's, of 202 real tokens
         calls = [call.args[0] for call in kernel_calls.call_args_list[-8::2]]
-        assert sum(call.used_q.sum() for call in calls) == 202
+        assert sum(call.used_k.sum() for call in calls) == 202
 
 
 def sft(folder, attention, **settings):
@@ -101,7 +104,7 @@ def unpacked(trainer):
 def test_sft_without_padding(folder, completion_only, kernel_calls):
     how = {"completion_only_loss": completion_only, "max_length": None}
     got = outcome(sft(folder, "varattn", padding_free=True, **how))
-    assert kernel_calls.call_args.args[0].used_q is None
+    assert kernel_calls.call_args.args[0].used_k is None
     assert_same(got, outcome(sft(folder, "sdpa", **how)))
 
 
@@ -149,3 +152,66 @@ def test_prompt_tuning_on_a_packed_batch_is_refused(models):
         peft.get_peft_model(models[1], config)(
             **flattened(examples([9, 4]), return_flash_attn_kwargs=True)
         )
+
+
+@pytest.mark.filterwarnings("error:varattn")
+class TestAutopack:
+    @pytest.mark.parametrize("side", ["left", "right"])
+    def test_trainer(self, folder, side, kernel_calls):
+        how = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+        got = with_trainer(folder, "autopack", padding(folder, side), **how)
+        assert_same(got, with_trainer(folder, "sdpa", padding(folder, side), **how))
+        assert sum(len(call.args[0].q) for call in kernel_calls.call_args_list[-8::2]) == 202
+
+    def test_sft(self, folder):
+        assert_same(*(outcome(sft(folder, name, max_length=None)) for name in ("autopack", "sdpa")))
+
+    @pytest.mark.parametrize("lora", [False, True])
+    @pytest.mark.parametrize("job", ["dpo", "grpo"])
+    def test_trl_shares_prompts(self, folder, job, lora, kernel_calls):
+        def run(name):
+            torch.manual_seed(0)
+            adapters = peft.LoraConfig(target_modules="all-linear") if lora else None
+            trainer = {"dpo": dpo, "grpo": grpo}[job](folder, name, adapters)
+            trainer.train()
+            logs = [x for x in trainer.state.log_history if "loss" in x]
+            figures = [[x["loss"], x["grad_norm"], x["entropy"]] for x in logs]
+            return {"figures": torch.tensor(figures), **trainer.model.state_dict()}
+
+        got, want = run("autopack"), run("sdpa")
+        assert_same(got, want)
+        assert want["figures"][:, 1].min() > 0.01
+        calls = [call.args[0] for call in kernel_calls.call_args_list]
+        shared = [x for x in calls if x.parents is not None and x.parents.tolist().count(0) > 1]
+        # Two layers and four steps, each with the reference and a forward that is run again.
+        assert len(shared) == 2 * 4 * 3
+
+
+def long_prompts():
+    return [{**x, "prompt": "what is the sum of " + x["prompt"]} for x in exercises(16)]
+
+
+def dpo(folder, attention, adapters):
+    rows = [
+        {"prompt": x["prompt"], "chosen": x["completion"], "rejected": "no"} for x in long_prompts()
+    ]
+    reference = None if adapters else load(folder, attention)
+    arguments, data = trl.DPOConfig(f"{folder}/out", **SETTINGS), datasets.Dataset.from_list(rows)
+    return trl.DPOTrainer(
+        load(folder, attention), reference, arguments, train_dataset=data, peft_config=adapters
+    )
+
+
+def grpo(folder, attention, adapters):
+    def reward(completion_ids, **_):
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    how = {"num_generations": 4, "max_completion_length": 6, "beta": 0.1}
+    arguments = trl.GRPOConfig(f"{folder}/out", **SETTINGS, **how)
+    data = datasets.Dataset.from_list(long_prompts()).select_columns("prompt")
+    trainer = trl.GRPOTrainer(
+        load(folder, attention), reward, arguments, data, peft_config=adapters
+    )
+    if trainer.ref_model is not None and attention == "autopack":
+        varattn.autopack(trainer.ref_model)
+    return trainer

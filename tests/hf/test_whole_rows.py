@@ -459,7 +459,7 @@ class TestTorchTools:
         with FlopCounterMode(display=False) as counter:
             model(**padded(ROWS), use_cache=False)
         counts = counter.get_flop_counts()["Global"].items()
-        assert [n for op, n in counts if "varattn" in str(op)] == [4 * 48 * (81 + 16 + 36)]
+        assert [n for op, n in counts if "varattn" in str(op)] == [4 * 48 * 9 * (9 + 4 + 6)]
 
     @pytest.mark.filterwarnings("ignore")
     @pytest.mark.parametrize("tool", ["jit.trace", "onnx", "onnx by dynamo"])

@@ -27,7 +27,9 @@ def test_it_rehearses(tmp_path):
     runs = json.loads((tmp_path / "finetune.json").read_text())["runs"]
     assert list(runs) == ["p3", "gsm8k"]
     for by_name in runs.values():
-        padded, *packed = (by_name[name] for name in ("padded", "flash-attn-2", "varattn"))
+        padded, *packed = (
+            by_name[name] for name in ("padded", "flash-attn-2", "varattn", "autopack")
+        )
         for run in packed:
             assert run["losses"] == pytest.approx(padded["losses"], abs=1e-5)
             assert run["token_loss_error"] < 1e-5 < 1e-2 < run["token_loss_error_of_a_leak"]

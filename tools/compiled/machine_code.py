@@ -155,6 +155,10 @@ def _main_loops(code: list[_Instruction], kinds: dict[str, str]) -> list[Loop]:
     backward = [
         (x.target, x.place) for x in code if x.target is not None and x.target < x.place < last
     ]
+    # Nor is a forest's loop over the links, which lies around one.
+    exponentials = [x.place for x in code if re.match(kinds["exponential"], x.name)]
+    main = [(a, b) for a, b in backward if any(a <= place <= b for place in exponentials)]
+    backward = [(a, b) for a, b in backward if not any(a < c and d < b for c, d in main)]
     for start, stop in sorted(backward):
         if spans and start <= spans[-1][1]:
             spans[-1][1] = max(stop, spans[-1][1])

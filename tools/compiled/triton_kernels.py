@@ -57,7 +57,9 @@ def compile_class(kind: TileClass, features: bool, group: int = 4) -> Iterator[C
     cu = torch.tensor([0, tokens], dtype=torch.int32)
     call = describe_call(describe_batch(cu, tokens, causal=True), q, k, k)
     if features:
-        batch = describe_batch(cu, tokens, cu, None, cu[1:], cu[1:], True, (2048, 0))
+        batch = describe_batch(
+            cu, tokens, cu, None, cu[1:], cu[1:], True, (2048, 0), None, -cu[1:], cu[1:] > 0
+        )
         slopes, sinks = torch.zeros(1, 2 * group), torch.zeros(2 * group)
         call = describe_call(batch, q, k, k, slopes, sinks, softcap=30.0, dropout_p=0.1)
     outputs, grads = Outputs.empty(call), Gradients.empty(call)

@@ -71,7 +71,7 @@ def main() -> int:
     results = check_all([job for job in jobs if job[0] in options.types] or jobs, trusted)
     bad = [result for result in results if {WRONG, ERROR} & set(result.verdicts.values())]
     rows = [[x.kind, " ".join(x.verdicts.values()), x.note] for x in results]
-    print(table([["type", "plain, padded, packed, generating", "note"], *rows], left=3))
+    print(table([["type", "plain, padded, packed, autopack, generating", "note"], *rows], left=3))
     if not options.types:
         path = Path(__file__).parents[2] / "docs" / "models.md"
         path.write_text(page.support_page(results))

@@ -12,17 +12,20 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+import varattn
 from tools.model_matrix.tiny import CAUSAL, MASKED, tiny_config, tiny_model
 from varattn import ops
 from varattn.cli.console import first_line
 from varattn.hf import attention, model_table, telling
 
 OK, DENSE, WARNS, REFUSED = "ok", "dense", "warns", "refused"
-UNUSED, AS_SDPA = "unused", "as sdpa"
+UNUSED, AS_SDPA, LEFT_PADDED = "unused", "as sdpa", "padded"
 NO_REFERENCE, ERROR, WRONG = "-", "error", "WRONG"
-CHECKS = ("plain", "padded", "packed", "generating")
+CHECKS = ("plain", "padded", "packed", "autopack", "generating")
 
 _LENGTHS = (13, 4, 9)
+_ROWS, _WIDTH = 4, 30  # of the batch for autopack
+_SLOTS = _ROWS * _WIDTH
 _TOLERANCE = 2e-4  # of the largest logit
 
 
@@ -44,7 +47,7 @@ def check_quietly(job: tuple[str, str], trusted: frozenset[str]) -> Result:
 
 
 def check_type(kind: str, family: str = CAUSAL) -> Result:
-    names = CHECKS[:3] if family == MASKED else CHECKS
+    names = CHECKS[:4] if family == MASKED else CHECKS
     try:
         config = tiny_config(kind, family)
         eager = tiny_model(config, "eager", family)
@@ -78,12 +81,16 @@ def _compare(run: Callable[[Any, bool], Tensor], eager: Any, ours: Any) -> tuple
         except Exception as error:
             got, failure = None, error
     agrees = got is not None and _agree(got, want)
+    if run is _autopack and any("leaves this batch padded" in str(x.message) for x in caught):
+        return LEFT_PADDED, "", agrees  # and so it fares as in the padded check
     if isinstance(failure, NotImplementedError) and "varattn" in str(failure):
         return REFUSED, first_line(failure), False
     if any("Pad instead of packing" in str(x.message) for x in caught):
         return WARNS, "", agrees
     if failure is not None:
         return ERROR, _told(failure), False
+    if run is _autopack and any(len(x.args[0].q) >= _SLOTS for x in kernel.call_args_list):
+        return ERROR, "autopack left it padded, and did not say so", agrees
     if agrees:
         return OK if kernel.called else DENSE if dense.called else UNUSED, "", True
     return (
@@ -171,6 +178,29 @@ def _packed(model: Any, ours: bool) -> Tensor:
     )
 
 
+def _autopack(model: Any, ours: bool) -> Tensor:
+    """Rows that begin alike, padded on both sides and with a hole. Each result is scaled to 1."""
+    rng = torch.Generator().manual_seed(0)
+    ids = torch.randint(5, 120, (_ROWS, _WIDTH), generator=rng)
+    real = torch.ones_like(ids, dtype=torch.bool)
+    ids[1, :20] = ids[0, :20]
+    real[0, 25:] = real[2, :7] = real[3, 4:7] = real[3, 15:] = False
+    batch = {"input_ids": ids * real, "attention_mask": real.long(), "output_hidden_states": True}
+    batch["labels"] = ids.masked_fill(~(real & real.roll(1, 1)), -100)
+    if hasattr(model.config.get_text_config(), "output_router_logits"):
+        batch["output_router_logits"] = True
+    model = varattn.autopack(copy.deepcopy(model)) if ours else model
+    output = model(**batch)
+    hidden = (output.get("hidden_states") or [output.logits])[-1]
+    results = [output.logits[real], hidden[..., real, :]]
+    weights = [x for x in model.parameters() if x.requires_grad]
+    gradients = torch.autograd.grad(output.loss, weights, materialize_grads=True)
+    results.append(torch.cat([x.flatten() for x in gradients]))
+    return torch.cat(
+        [x.flatten() / x.abs().max() for x in results] + [output.loss[None] / 10]
+    ).detach()
+
+
 def _generating(model: Any, ours: bool) -> Tensor:
     """Each step's logits, which the tokens follow from."""
     how = {"max_new_tokens": 5, "eos_token_id": None, "do_sample": False, "pad_token_id": 0}
@@ -180,4 +210,4 @@ def _generating(model: Any, ours: bool) -> Tensor:
     return torch.stack(steps.logits)
 
 
-_RUNS = dict(zip(CHECKS, (_plain, _padded, _packed, _generating), strict=True))
+_RUNS = dict(zip(CHECKS, (_plain, _padded, _packed, _autopack, _generating), strict=True))

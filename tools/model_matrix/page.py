@@ -12,8 +12,9 @@ _METHOD = """\
 `python -m tools.model_matrix` writes this page. It builds a tiny random model of each type, in
 float32 on a CPU, and gives it text. The logits must match eager attention's to 2e-4 of the largest:
 on a plain batch, padded on each side, packed in each form (against each example alone), and at each
-step of generating from left-padded prompts. A packed batch gets a warning on remote code, and
-wherever the text model's type has not passed.
+step of generating from left-padded prompts. Under `autopack` so must the loss, the gradients
+and the hidden states, on rows with a shared prefix, padding and a hole. A packed batch gets a
+warning on remote code, and wherever the text model's type has not passed.
 [`check_packing`](api.md#check_packing) tests your own."""
 _MEANINGS = {
     checks.OK: "Matches eager, on varattn's kernels.",
@@ -21,6 +22,7 @@ _MEANINGS = {
     checks.UNUSED: "Matches eager. The model has no attention.",
     checks.AS_SDPA: "Matches `sdpa` but not eager: the model lets its pads reach real tokens.",
     checks.WARNS: "varattn warns that documents may not stay apart. Pad instead.",
+    checks.LEFT_PADDED: "`autopack` warns, and leaves the batch padded.",
     checks.REFUSED: "Raises, and says what to use.",
     checks.NO_REFERENCE: "Not checked: the tiny model does not run with eager attention either.",
     checks.ERROR: "Fails with an error that is not varattn's.",
@@ -30,11 +32,16 @@ _MEANINGS = {
 
 def summary(results: list[Result]) -> str:
     causal = [result for result in results if result.family == tiny.CAUSAL]
-    passing = sum(set(result.verdicts.values()) == {checks.OK} for result in causal)
+    passing = sum(
+        all(verdict == checks.OK for name, verdict in result.verdicts.items() if name != "autopack")
+        for result in causal
+    )
+    autopacked = sum(result.verdicts["autopack"] == checks.OK for result in causal)
     wrong = sum(checks.WRONG in result.verdicts.values() for result in results)
     return (
         f"Of the {len(causal)} causal-LM types in transformers {transformers.__version__}, "
-        f"{passing} pass every check. Silently wrong: {wrong or 'none'}."
+        f"{passing} pass every check of the attention, and `autopack` packs {autopacked}. "
+        f"Silently wrong: {wrong or 'none'}."
     )
 
 

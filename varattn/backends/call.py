@@ -81,17 +81,25 @@ class Call(NamedTuple):
         """The call with `change` applied to its boundaries, and to what each sequence has."""
         cu_q = change(self.cu_q)
         cu_k = cu_q if self.cu_k is self.cu_q else change(self.cu_k)
-        others = [None if x is None else change(x) for x in self[_BY_SEQUENCE]]
-        return Call(self.q, self.k, self.v, cu_q, cu_k, *others, *self[_BY_SEQUENCE.stop :])  # type: ignore[arg-type]
+        changed: dict[str, Any] = {"cu_q": cu_q, "cu_k": cu_k}
+        for name in ("used_q", "used_k", "parents", "bidirectional"):
+            if getattr(self, name) is not None:
+                changed[name] = change(getattr(self, name))
+        return self._replace(**changed)
 
-    def first_sequences(self, count: int) -> "Call":
+    def from_table(self, extent: Tensor) -> "Call":
+        """The call that a table op's arguments stand for. See hf/table_attention.py."""
+        count, longest_q, longest_k, is_forest = extent.tolist()
         dropped = len(self.cu_q) - 1 - count
-        return self.with_indices(lambda x: x[: len(x) - dropped])
+        call = self.with_indices(lambda x: x[: len(x) - dropped])
+        parents, used_k = (call.used_q, call.used_k) if is_forest else (None, None)
+        return call._replace(
+            used_q=None, used_k=used_k, parents=parents, longest_q=longest_q, longest_k=longest_k
+        )
 
 
 # The tensors come first in both.
 INDEX_FIELDS, TENSOR_FIELDS = Batch._fields.index("longest_q"), Call._fields.index("longest_q")
-_BY_SEQUENCE = slice(Call._fields.index("used_q"), Call._fields.index("slopes"))
 
 
 class Outputs(NamedTuple):

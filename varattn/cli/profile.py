@@ -13,6 +13,7 @@ from varattn.cli import data
 from varattn.cli.batching import Lengths, costs, padded_slots
 from varattn.cli.console import UsageError, note, positive_int, printable, require, table
 from varattn.cli.files import image_of, require_room, write_all
+from varattn.cli.sharing import Sharing
 
 _FORMAT = 1  # of the JSON
 _WORTH_IT = 1.15  # below this bound, the gain is within what other overheads take
@@ -65,14 +66,20 @@ def run(options: argparse.Namespace) -> int:
         tokenizer = load_tokenizer(options.tokenizer)
 
     source = data.Data(options.data, options.columns, options.split, options.subset)
-    counts = array.array("q")
+    counts, sharing = array.array("q"), None
     for ids in source.token_ids(tokenizer):
+        if not counts and source.form is not None and source.form.kind != "length":
+            sharing = Sharing(options.batch_size * source.form.examples_a_row)
+        if sharing is not None:
+            sharing.add(ids[: options.max_length])
         counts.append(len(ids))
         if len(counts) % _NOTE_EVERY == 0:
             note(f"{len(counts):,} examples read")
     lengths = np.frombuffer(counts, np.int64)
     report = {"format": _FORMAT, "data": source.description(), "tokenizer": options.tokenizer}
     report |= analyse(lengths, options.batch_size, options.max_length)
+    report["sharing"] = None if sharing is None else sharing.report()
+    report["recommendation"] = _recommend_sharing(report) or report["recommendation"]
     print(json.dumps(report, indent=2) if options.json else _text(report))
     if options.plot is not None:
         require_room([options.plot], options.overwrite)  # again, as time has passed
@@ -145,6 +152,31 @@ def _recommend(ways: dict[str, dict[str, Any]], batch: int, max_length: int) -> 
     return {"strategy": "flattening", "why": why, "lines": lines}
 
 
+def _recommend_sharing(report: dict[str, Any]) -> dict[str, Any] | None:
+    sharing = report["sharing"]
+    if sharing is None or report["tokens"] < _WORTH_IT * sharing["distinct_tokens"]:
+        return None
+    why = (
+        "Share the prefixes and drop the padding, with the same batches, steps and loss. Examples "
+        "share only within a step, so keep those of one prompt together."
+    )
+    lines = ["model = varattn.autopack(model)  # and a reference model likewise"]
+    return {"strategy": "autopack", "why": why, "lines": lines}
+
+
+def _sharing_text(report: dict[str, Any]) -> list[str]:
+    sharing = report["sharing"]
+    if sharing is None or not sharing["repeated_tokens"]:
+        return []
+    text = (
+        f"Shared prefixes: in steps of {sharing['examples_a_step']:,} examples, "
+        f"{sharing['repeated_tokens'] / report['tokens']:.0%} of the tokens repeat another "
+        f"example's start. autopack would compute {sharing['distinct_tokens']:,} tokens where "
+        f"padding computes {sharing['padded_slots']:,}, a bound of {sharing['speed_up_bound']:.2f}."
+    )
+    return [textwrap.fill(text, 100)]
+
+
 def _text(report: dict[str, Any]) -> str:
     cut, advice = report["cut"], report["recommendation"]
     most = max(count for _, _, count in report["histogram"])
@@ -169,6 +201,7 @@ def _text(report: dict[str, Any]) -> str:
         f"At batch size {report['batch_size']}, in file order. The bound is against padding to the "
         "longest, and counts tokens.",
         table(ways),
+        *_sharing_text(report),
         textwrap.fill(advice["why"], 100),
         textwrap.indent("\n".join(advice["lines"]), "    "),
     ])  # fmt: skip

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from varattn import internals, tracing
-from varattn.api.packing import pad_input
 from varattn.hf import batches, model_table, screening
 from varattn.hf.closures import mask_function_of
 from varattn.hf.dense import Scores, dense_attention
@@ -14,7 +13,7 @@ from varattn.hf.describe import described
 from varattn.hf.documents import Documents, documents_in, starts_of, within_documents
 from varattn.hf.mask import Mask
 from varattn.hf.mode import mode
-from varattn.hf.plan import Dense, Planned
+from varattn.hf.plan import UNFIT_FOR_AUTOPACK, Dense, Planned
 
 # Keywords that may carry a tensor: those that we read, and those meant for others.
 _KNOWN_TENSORS = frozenset(
@@ -49,6 +48,8 @@ def attention(
 
     way = mode()
     mask = way.mask_in(attention_mask)
+    if mask is None and queries > 1 and batches.packed_row() is not None:
+        raise NotImplementedError(UNFIT_FOR_AUTOPACK)
     if attention_mask is None:
         causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
         window = kwargs.get("sliding_window")
@@ -168,22 +169,19 @@ def _packed(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, how: Planned, scores: Scores
 ) -> Tensor:
     out = how.attend(
-        _tokens(query, mask.queries, how.query_rows),
-        _tokens(key, how.keys, how.key_rows),
-        _tokens(value, how.keys, how.key_rows),
+        _tokens(query, mask.queries),
+        _tokens(key, how.keys),
+        _tokens(value, how.keys),
         softmax_scale=scores.scale,
         softcap=scores.softcap,
         sinks=scores.sinks,
         dropout_p=scores.dropout,
     )
-    if how.query_rows is None:
-        return out.unflatten(0, (mask.batch, mask.queries))
-    return pad_input(out, how.query_rows, mask.batch, mask.queries)
+    return out.unflatten(0, (mask.batch, mask.queries))
 
 
-def _tokens(x: Tensor, slots: int, rows: Tensor | None) -> Tensor:
+def _tokens(x: Tensor, slots: int) -> Tensor:
     """(B, H, T, D) as (tokens, H, D). This is a view unless several rows came from a cache."""
     if slots < x.shape[2]:
         x = x[:, :, :slots]
-    x = x.transpose(1, 2).flatten(0, 1)
-    return x if rows is None else x.index_select(0, rows)
+    return x.transpose(1, 2).flatten(0, 1)

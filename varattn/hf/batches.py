@@ -15,9 +15,10 @@ from varattn.hf import NAME, adapters, completing, model_table, screening, telli
 from varattn.hf.boundaries import padded_boundaries
 from varattn.hf.documents import Documents, documents_in
 from varattn.hf.inputs import Inputs, cache_in, tokens_in
-from varattn.hf.mask import Mask
+from varattn.hf.mask import Mask, PackedRow
 from varattn.hf.mode import mode
-from varattn.hf.model_table import Head
+
+PACKER = "_varattn_packer"  # the attribute that `autopack` gives each of a model's parts
 
 
 @dataclasses.dataclass
@@ -28,9 +29,19 @@ class Batch:
     has_a_cache: bool
     inputs: Inputs | None = None  # None unless it is text
     filler: Tensor | None = None  # an all-ones attention_mask that we added
-    pooled: int | None = None  # a slot that a head may read even if it is a pad
     refusal: str | None = None  # why it cannot be packed
     implied_masks: dict[Any, Mask] = dataclasses.field(default_factory=dict)
+
+    # What autopack notes. Its own modules explain the types that it sets.
+    row: PackedRow | None = None  # what this model, or one around it, is running instead
+    has_tried: bool = False  # to pack
+    unpacking: Any = None
+    head: Any = None
+    scored: Any = None
+
+    def callers(self) -> list["Batch"]:
+        """This batch, and those of the models around it, the outermost last."""
+        return [self] if self.outer is None else [self, *self.outer.callers()]
 
     @property
     def saw_documents(self) -> bool:
@@ -58,25 +69,31 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def _innermost() -> Batch | None:
+def innermost() -> Batch | None:
     return _running.innermost.batch
 
 
 def current(batch: int, queries: int) -> Batch | None:
     """The innermost running model's batch, if it has this shape."""
-    noted = _innermost()
+    noted = innermost()
     return noted if _has_shape(noted, batch, queries) else None
+
+
+def packed_row() -> PackedRow | None:
+    """The row that autopack has made of the running batch, if it has."""
+    noted = innermost()
+    return None if noted is None else noted.row
 
 
 def has_a_cache() -> bool:
     """Whether the innermost running model was given one."""
-    noted = _innermost()
+    noted = innermost()
     return noted is not None and noted.has_a_cache
 
 
 def implied_masks() -> dict[Any, Mask]:
     """Where this forward pass keeps the masks of layers that are given none."""
-    noted = _innermost()
+    noted = innermost()
     return {} if noted is None else noted.implied_masks
 
 
@@ -120,13 +137,15 @@ def _enter(
     )
     if model.config._attn_implementation != NAME:
         return args, kwargs
-    outer = _innermost()
+    outer = innermost()
     while outer is not None and _holds(outer, module):  # an interrupt skipped its `_leave`
         outer = outer.outer
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     noted = _running.innermost.batch = Batch(module, model, outer, cache_in(given) is not None)
+    if outer is not None and outer.row is not None:  # the padded batch has been screened
+        noted.row = outer.row
+        return args, kwargs
     if outer is not None:
-        noted.pooled = outer.pooled
         noted.refusal = None if outer.saw_documents else outer.refusal  # as in multiple choice
     screening.refuse_attention_weights(model.config, given.get("output_attentions"))
     screening.warn_of_a_packed_cache(cache_in(given))
@@ -138,10 +157,11 @@ def _enter(
         return args, kwargs
 
     noted.inputs = inputs = _read(noted, given, tokens)
-    noted.pooled = _pooled(model, noted, tokens)
     changes = _screen_and_complete(model, upstream, noted, inputs, names)
     if "attention_mask" in kwargs and "attention_mask" not in changes:
         changes["attention_mask"] = mode().adopt(kwargs["attention_mask"], noted.for_attention())
+    if (packer := getattr(model, PACKER, None)) is not None:
+        changes |= packer.enter(noted, inputs)
     args = tuple(changes.pop(names[i], x) if i < len(names) else x for i, x in enumerate(args))
     return args, {**kwargs, **changes}
 
@@ -198,35 +218,21 @@ def _would_wait(x: Tensor) -> bool:
     return not (may_read(x) if tracing.values_are_known() else x.is_cpu)
 
 
-def _pooled(model: Any, noted: Batch, tokens: Tensor) -> int | None:
-    """An encoder's head reads the first slot, and a decoder's the last if it gets no ids."""
-    if model_table.quirks(model.config).read_at_pads:
-        return -1
-    if noted.pooled is not None:
-        return noted.pooled
-    head = screening.head_of(model)
-    if head is Head.PER_ROW or (
-        head is Head.UNKNOWN and noted.outer is None and _has_a_head(model)
-    ):
-        return -1 if tokens.is_floating_point() else 0
-    return None if getattr(model, "pooler", None) is None else 0
-
-
-def _has_a_head(model: Any) -> bool:
-    return any(isinstance(child, transformers.PreTrainedModel) for child in model.children())
-
-
-def _leave(module: Any, args: Any, output: Any) -> None:
-    noted = _innermost()
+def _leave(module: Any, args: Any, output: Any) -> Any:
+    noted = innermost()
     while noted is not None and noted.module is not module:
         noted = noted.outer
     if noted is None:
-        return
+        return None
     _running.innermost.batch = outer = noted.outer
+    changed = None
+    if output is not None and (packer := getattr(noted.model, PACKER, None)) is not None:
+        output = changed = packer.leave(noted, output)
     # What an inner model returns may never be used, as a pooler's output often is not.
     if noted.inputs is not None and (outer is None or not outer.saw_documents):
         screening.look_at_outputs(noted.model, noted.inputs, output)
         telling.catch_up()
+    return changed
 
 
 def _has_shape(noted: Batch | None, batch: int, width: int) -> bool:

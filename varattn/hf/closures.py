@@ -22,7 +22,9 @@ class Pattern:
     groups: Tensor | None = None  # (B, Q): a number that changes where a document starts
     chunk: int = 0  # and in its own chunk of this many slots, if it is not 0
     chunk_origin: Tensor | None = None  # (B,): the slot where a row's chunks start
-    images: Tensor | None = None  # the pattern holds only if all of this is negative
+    # (B, K): a query also sees the later keys with its own number, unless that is negative.
+    images: Tensor | None = None
+    left_outside_images: int = UNBOUNDED  # a part of `left` that the keys of an image are spared
 
     @property
     def window(self) -> tuple[int, int]:
@@ -94,7 +96,10 @@ def _narrow(pattern: Pattern, function: Callable[..., Any]) -> bool:
         text, overlay = held["mask_functions"]
         code, held = _opened(overlay)
         pattern.images = held.get("block_sequence_ids") if code is _IMAGES else None
-        return pattern.images is not None and _narrow(pattern, text)
+        left, pattern.left = pattern.left, UNBOUNDED
+        known = pattern.images is not None and _narrow(pattern, text)
+        pattern.left_outside_images, pattern.left = pattern.left, min(left, pattern.left)
+        return known
     if code is _WINDOW and held.get("sliding_window", 0) > 0:
         pattern.left = min(pattern.left, held["sliding_window"] - 1)
         return True

@@ -81,20 +81,23 @@ def described(
     pattern = Pattern(right=0) if mask.pattern is None else mask.pattern
     if pattern.chunk_origin is not None:
         pattern.chunk_origin = pattern.chunk_origin - kv_offset
+    if pattern.images is not None:
+        pattern.images = pattern.images[:, kv_offset : kv_offset + keys]
+        if pattern.images.shape[0] != batch or pattern.images.shape[1] != keys:
+            mask.pattern = None
     if pattern.right != 0 and not pattern.counts_slots and not pattern.chunk:
         mask.packable = pattern.groups is not None or (
             queries == keys and model_table.may_be_packed(config)
         )
-        mask.own_keys = mask.packable and model_table.is_checked(config)
         mask.first_query = 0  # every query sees every key, so its offset does not matter
     return mask
 
 
 def _add_the_batch(mask: Mask) -> None:
-    noted = batches.current(mask.batch, mask.queries)
+    mask.row = batches.packed_row()
+    noted = None if mask.row is not None else batches.current(mask.batch, mask.queries)
     if noted is None:
         return
-    mask.pooled = noted.pooled
     if mask.packable:
         mask.documents = noted.for_attention()
         mask.real = mask.real if noted.filler is None else None

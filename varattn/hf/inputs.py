@@ -10,7 +10,7 @@ from varattn.hf import telling
 from varattn.hf.documents import Documents, fits, is_numbered, starts_of
 from varattn.hf.mask_tensor import described_by
 
-_CACHES = ("cache", "past_key_values")
+CACHES = ("cache", "past_key_values")
 
 
 @dataclasses.dataclass
@@ -83,5 +83,5 @@ def tokens_in(given: dict[str, Any]) -> Tensor | None:
 
 
 def cache_in(given: dict[str, Any]) -> Any:
-    caches = [given[name] for name in _CACHES if given.get(name) is not None]
+    caches = [given[name] for name in CACHES if given.get(name) is not None]
     return caches[0] if caches else None

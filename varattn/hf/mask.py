@@ -2,13 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from varattn.hf.closures import Pattern
 from varattn.hf.documents import Documents, documents_in
+from varattn.hf.sequences import Sequences
+
+
+class PackedRow(NamedTuple):
+    """The one row that autopack has made of a padded batch."""
+
+    sequences: Sequences
+    tokens: int
+    width: int  # of the padded batch
+    shares: bool  # some rows have a prefix in common
+    keeps_holes: bool  # tokens lie as far apart as they did
 
 
 @dataclasses.dataclass
@@ -24,9 +35,8 @@ class Mask:
     build: Callable[[], Tensor] | None  # builds it in full, (B, 1, Q, K); None if all are true
     real: Tensor | None = None  # (B, K): false at padding
     packable: bool = True  # the batch's documents apply to it
-    own_keys: bool = True  # the keys are sure to be the queries' tokens, so pads need no output
-    pooled: int | None = None  # a slot whose output the model reads even if it is a pad
     documents: Documents = dataclasses.field(default_factory=Documents)  # as the model got them
+    row: PackedRow | None = None  # it replaces `real` and `documents`
     plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def documents_with(self, keywords: dict[str, Any]) -> Documents:

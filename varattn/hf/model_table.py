@@ -6,10 +6,13 @@ Nothing is judged by a class's name. What this table lacks is judged by what the
 
 import enum
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import transformers
+from torch import Tensor
 
 from varattn import internals
 
@@ -32,6 +35,11 @@ sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 ultrabert 
 youtu
 """
 PACKING_TYPES = frozenset(_NAMES.split())
+# These differ only in positions that do not start at 0, which autopack keeps.
+_OFFSET_NAMES = (
+    "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
+)
+_OFFSET_TYPES = frozenset(_OFFSET_NAMES.split())
 
 
 class Quirks(NamedTuple):
@@ -39,8 +47,9 @@ class Quirks(NamedTuple):
 
     # Other classes in its file use the attention interface, so transformers says that it does too.
     own_attention: bool = False
-    read_at_pads: bool = False  # its users read the outputs at every slot
     shifts_labels: bool = True  # if it generates, each token predicts the next slot's label
+    marks_a_prefix: bool = False  # its token_type_ids say which tokens are attended both ways
+    counts_real_tokens: bool = False  # for its default positions, where most count slots
     # Why a packed row of this many tokens differs from its documents alone, given the config.
     fault: Callable[[Any, int], str | None] = lambda config, tokens: None
 
@@ -58,10 +67,12 @@ def _llama4(config: Any, tokens: int) -> str | None:
 
 _USUAL = Quirks()
 _QUIRKS = {
-    "clip_text_model": Quirks(read_at_pads=True),  # as diffusion models do
     "esm": Quirks(fault=_esm),
     "git": Quirks(own_attention=True),
+    "hrm_text": Quirks(marks_a_prefix=True),
     "llama4_text": Quirks(fault=_llama4),
+    "opt": Quirks(counts_real_tokens=True),
+    "paligemma": Quirks(marks_a_prefix=True),
     "sam_vision_model": Quirks(own_attention=True),
     "whisper": Quirks(shifts_labels=False),
 }
@@ -106,6 +117,7 @@ TINYLORA TRAINABLE_TOKENS UNILORA VBLORA VERA WAVEFT
 PACKING_ADAPTERS = frozenset(_ADAPTER_NAMES.split())
 
 _SAFE_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "mlp")
+_WINDOWS = ("sliding_window", "local_attention")
 _CROSS_ATTENTION = ("is_encoder_decoder", "add_cross_attention")
 # Some configs for images and sound have a stray vocab_size.
 _OTHER_MEDIA = ("image_size", "patch_size", "num_channels", "num_mel_bins", "conv_dim")
@@ -146,6 +158,39 @@ def doubt_about(config: Any, upstream: bool) -> str | None:
             "may mix tokens, or count positions from the start of the row"
         )
     return None
+
+
+def doubt_about_autopack(config: Any, upstream: bool) -> str | None:
+    return (
+        None if upstream and config.model_type in _OFFSET_TYPES else doubt_about(config, upstream)
+    )
+
+
+def default_positions(backbone: Any, tokens: Tensor, real: Tensor) -> Tensor:
+    """The position ids that it makes when it is given none, for these ids or embeddings."""
+    config = backbone.config.get_text_config()
+    if config.model_type in _OFFSET_TYPES:
+        maker = backbone.embeddings
+        if tokens.ndim == 2:
+            return maker.create_position_ids_from_input_ids(tokens, maker.padding_idx)
+        return maker.create_position_ids_from_inputs_embeds(tokens, maker.padding_idx)
+    if quirks(config).counts_real_tokens:
+        return real.cumsum(1) * real - 1
+    return torch.arange(tokens.shape[1], device=tokens.device)[None]
+
+
+def pooled(backbone: Any, hidden_states: Tensor) -> Tensor:
+    """Its `pooler_output`."""
+    if hasattr(backbone, "pooler_activation"):  # ALBERT's pooler is only the linear layer
+        return backbone.pooler_activation(backbone.pooler(hidden_states[:, 0]))
+    return backbone.pooler(hidden_states)
+
+
+def least_reach(fields: dict[str, Any]) -> float:
+    """From a config's fields: slots that every layer's window is sure to span, to each side."""
+    reaches = [least_reach(x) for x in fields.values() if isinstance(x, dict)]  # as for each layer
+    sizes = [fields[name] for name in _WINDOWS if isinstance(fields.get(name), int)]
+    return min(reaches + [size // 2 for size in sizes if size > 0], default=math.inf)
 
 
 def rope_threshold(config: Any) -> int | None:

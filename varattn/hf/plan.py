@@ -7,15 +7,26 @@ import torch
 from torch import Tensor
 
 from varattn import tracing
-from varattn.api.packing import boundaries_of, longest
-from varattn.backends.call import UNBOUNDED
+from varattn.api.packing import longest
 from varattn.hf import telling
-from varattn.hf.boundaries import with_chunks, with_row_starts
+from varattn.hf.boundaries import padded_boundaries, with_chunks, with_row_starts
 from varattn.hf.closures import Pattern
 from varattn.hf.documents import Documents, starts_of, within_documents
-from varattn.hf.mask import Mask
-from varattn.hf.sequences import Rows, cut, require_no_documents_after_a_prefix
+from varattn.hf.mask import Mask, PackedRow
+from varattn.hf.sequences import (
+    Rows,
+    Sequences,
+    chains,
+    cut,
+    images_are_blocks,
+    require_no_documents_after_a_prefix,
+)
 from varattn.plan import Plan
+
+UNFIT_FOR_AUTOPACK = (
+    "this model's attention has a mask that varattn.autopack did not foresee, and cannot keep in a "
+    "packed row; call varattn.autopack(model, enabled=False)"
+)
 
 
 class Planned(NamedTuple):
@@ -23,9 +34,6 @@ class Planned(NamedTuple):
 
     attend: Callable[..., Tensor]
     keys: int
-    # With holes in a document, it takes only these of the flattened tokens.
-    query_rows: Tensor | None = None
-    key_rows: Tensor | None = None
 
 
 class Packed(NamedTuple):
@@ -33,28 +41,23 @@ class Packed(NamedTuple):
 
     keys: int
     window: tuple[int, int]
-    cu_q: Tensor
-    cu_k: Tensor
+    sequences: Sequences
     longest_q: int | Tensor | None
     longest_k: int | Tensor | None
-    used_q: Tensor | None = None
-    used_k: Tensor | None = None
-    query_rows: Tensor | None = None
-    key_rows: Tensor | None = None
 
     def on(self, device: torch.device) -> Planned:
+        cu_q, cu_k, used_k, parents, bidirectional = self.sequences
         plan = Plan(
-            self.cu_q.to(device),
+            to_device(cu_q, device),
             self.longest_q,
-            cu_seqlens_k=self.cu_k.to(device),
+            cu_seqlens_k=to_device(cu_k, device),
             max_seqlen_k=self.longest_k,
-            seqused_q=to_device(self.used_q, device),
-            seqused_k=to_device(self.used_k, device),
+            seqused_k=to_device(used_k, device),
             window_size=self.window,
         )
-        return Planned(
-            plan, self.keys, to_device(self.query_rows, device), to_device(self.key_rows, device)
-        )
+        if parents is not None:
+            plan._make_forest(to_device(parents, device), to_device(bidirectional, device))
+        return Planned(plan, self.keys)
 
 
 class Dense(NamedTuple):
@@ -66,8 +69,9 @@ class Dense(NamedTuple):
         return Dense(to_device(self.seen, device))
 
 
-def to_device(x: Tensor | None, device: torch.device) -> Tensor | None:
-    return None if x is None else x.to(device)
+def to_device(x: Any, device: torch.device) -> Any:
+    """A copy from the host that blocked would also wait for the work before it."""
+    return None if x is None else x.to(device, non_blocking=device.type == "cuda")
 
 
 def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[..., Any]) -> Any:
@@ -77,14 +81,14 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
     it. It gives None if only a dense mask is exact.
     """
     pattern, first = mask.pattern, mask.first_query
+    if mask.row is not None:
+        return _of_a_packed_row(mask, mask.row, None if dense else pattern)
     if dense or pattern is None:
-        return dense_mask(mask, documents)
-    if mask.pooled == -1 and mask.real is not None:  # the model reads a pad's output
         return dense_mask(mask, documents)
     if pattern.right != 0 and mask.packable and mask.queries != mask.keys:
         # Attention both ways over a cache: eager attention also sees its unwritten slots.
         return dense_mask(mask, documents)
-    if tracing.is_mapped_over(mask.real, pattern.groups, *documents.forms):
+    if tracing.is_mapped_over(mask.real, pattern.groups, pattern.images, *documents.forms):
         return dense_mask(mask, documents)  # each of vmap's examples would need its own plan
     if isinstance(first, int) and first == 0 and pattern.images is None:
         packed = _with_no_read(mask, pattern, documents)
@@ -99,14 +103,36 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
         documents.position_ids,
         pattern.groups,
         pattern.chunk_origin,
-        None if pattern.images is None else (pattern.images >= 0).any(),
+        pattern.images,
         first if isinstance(first, Tensor) else torch.full((), first, device="cpu"),
-        *(mask.batch, mask.queries, mask.keys, pattern.chunk, mask.own_keys),
+        *(mask.batch, mask.queries, mask.keys, pattern.chunk, mask.packable),
         documents.seq_idx,
         documents.mask_numbers,
     )
     packed = cut_rows(mask, pattern, rows)
     return dense_mask(mask, documents) if packed is None else packed
+
+
+def _of_a_packed_row(mask: Mask, row: PackedRow, pattern: Pattern | None) -> Packed:
+    """autopack has judged the model by its config. Its masks show whether that was right."""
+    if (
+        pattern is None
+        or not mask.packable
+        or (mask.batch, mask.queries, mask.keys) != (1, row.tokens, row.tokens)
+        or (row.shares and pattern.right != 0)
+        or 0 < pattern.chunk < row.width
+        or (min(pattern.left, pattern.right or row.width) < row.width - 1 and not row.keeps_holes)
+    ):
+        raise NotImplementedError(UNFIT_FOR_AUTOPACK)
+    if pattern.images is not None:
+        telling.raise_if((pattern.images >= 0).any(), NotImplementedError, UNFIT_FOR_AUTOPACK)
+    return _with_hints(mask.keys, pattern, row.sequences)
+
+
+def _with_hints(keys: int, pattern: Pattern, sequences: Sequences) -> Packed:
+    """For sequences that are on the host."""
+    hints = longest(sequences.cu_q.diff()), longest(sequences.cu_k.diff())
+    return Packed(keys, pattern.window, sequences, *hints)
 
 
 def _refuse_jit_trace() -> None:
@@ -123,52 +149,50 @@ def _with_no_read(mask: Mask, pattern: Pattern, documents: Documents) -> Packed 
     if keys > mask.keys:
         return None
     if documents.cu_seq_lens is not None:
-        cu, most = with_row_starts(documents.cu_seq_lens, batch, queries, device), documents.longest
+        most = documents.longest
+        if mask.real is not None:
+            return _masked_with_no_read(mask, pattern, documents, keys)
+        cu = with_row_starts(documents.cu_seq_lens, batch, queries, device)
         if Documents(None, *documents.forms[1:]).has_a_form:
             starts_of(documents, mask.real_queries())  # it raises if they disagree
     elif not documents.has_a_form and pattern.groups is None and mask.real is None:
         row = torch.arange(batch + 1, dtype=torch.int32, device=device)
         cu, most = row * queries, queries
         if not mask.packable:
-            return Packed(keys, window, cu, row * keys, queries, keys)
+            return Packed(keys, window, Sequences(cu, row * keys), queries, keys)
     else:
         return None
+    cu = with_chunks(cu, pattern.chunk, batch * queries) if pattern.chunk else cu
+    return Packed(keys, window, Sequences(cu, cu), most, most)
 
-    if mask.real is None:
-        cu = with_chunks(cu, pattern.chunk, batch * queries) if pattern.chunk else cu
-        return Packed(keys, window, cu, cu, most, most)
-    if pattern.counts_slots or pattern.chunk:
+
+def _masked_with_no_read(
+    mask: Mask, pattern: Pattern, documents: Documents, keys: int
+) -> Packed | None:
+    """It has as many sequences as there could be, so on the CPU a read is better."""
+    if pattern.chunk or _reads_for_free(mask.device):
         return None
-    # Sorting moves the pads behind the last sequence, and unlike dropping them needs no read.
-    real = mask.real[:, :keys].flatten()
-    real_first = (~real).to(torch.uint8).argsort(stable=True)
-    cu = boundaries_of(real)[cu]
-    return Packed(keys, window, cu, cu, most, most, None, None, real_first, real_first)
+    real = mask.real_queries()
+    sequences = chains(real, starts_of(documents, real), None, padded_boundaries)
+    return Packed(keys, pattern.window, sequences, documents.longest, documents.longest)
+
+
+def _reads_for_free(device: torch.device) -> bool:
+    return device.type == "cpu" and tracing.values_are_known()
 
 
 def cut_on_the_host(mask: Mask, pattern: Pattern, rows: Rows) -> Packed | None:
     """The sequences, after one read from the device. None if only a dense mask is exact."""
-    rows, window = rows.on_the_host(), pattern.window
-    pools_a_pad = (
-        mask.pooled == 0
-        and pattern.right != 0
-        and rows.real is not None
-        and not rows.real[:, 0].all()
-    )
-    if rows.has_images or pools_a_pad:
-        return None
+    rows = rows.on_the_host()
     if mask.packable:  # so that a cache's unwritten slots are not copied
         rows = rows._replace(keys=min(mask.keys, int(rows.first_query) + mask.queries))
-    cu_q, cu_k, used_q, used_k, real_q, real_k, has_holes = cut(rows)
-    if not has_holes:
-        used = () if real_k.all() else (used_q, used_k)
-        return Packed(rows.keys, window, cu_q, cu_k, longest(used_q), longest(used_k), *used)
-    if pattern.counts_slots and min(pattern.left, pattern.right or UNBOUNDED) < rows.keys - 1:
-        return None  # a window spans slots, holes included, so the tokens cannot be gathered
-    cu_q, cu_k = boundaries_of(real_q)[cu_q], boundaries_of(real_k)[cu_k]
-    hints = longest(cu_q.diff()), longest(cu_k.diff())
-    kept = real_q.nonzero().flatten(), real_k.nonzero().flatten()
-    return Packed(rows.keys, window, cu_q, cu_k, *hints, None, None, *kept)
+    has_images = rows.images is not None and bool((rows.images >= 0).any())
+    if has_images and (pattern.right != 0 or pattern.chunk):
+        return None
+    sequences = cut(rows)
+    if has_images and not images_are_blocks(rows, sequences, pattern.left_outside_images):
+        return None
+    return _with_hints(rows.keys, pattern, sequences)
 
 
 def dense_mask(mask: Mask, documents: Documents) -> Dense:

@@ -45,7 +45,7 @@ def refuse_attention_weights(config: Any, asked: bool | None) -> None:
 
 def refusal(model: Any, adapters: list[Any]) -> str | None:
     """Why this model can take no packed batch at all. `adapters` are PEFT's active settings."""
-    if _has_two_sides(model):
+    if has_two_sides(model):
         return "it cannot pair an encoder's documents with a decoder's"
     if any(settings.is_prompt_learning for settings in adapters):
         return "prompt tuning, or a cached prefix, comes once a row and not before each document"
@@ -59,7 +59,7 @@ def refuse_if_packed(model: Any, inputs: Inputs, cause: str) -> None:
     packed, (cu, ids, _, _) = inputs.packed, inputs.documents.forms
     if packed is None:
         return
-    if cu is not None and _has_two_sides(model):  # they would be taken for the decoder's too
+    if cu is not None and has_two_sides(model):  # they would be taken for the decoder's too
         raise NotImplementedError(message)
     # A plain error is worth a wait where the batch has one anyway, or is all but sure to be packed.
     may_wait = ids is not None if cu is None else len(cu) > len(inputs.tokens) + 1
@@ -100,7 +100,7 @@ def warn_of_what_acts_by_row(model: Any, adapters: list[Any], inputs: Inputs) ->
             _warn(packed, fault)
         elif (doubt := model_table.adapter_doubt(settings)) is not None:
             _warn(packed, doubt, _CHECK)
-    if model.training and _has_neftune(model):
+    if model.training and has_neftune(model):
         _warn(
             packed,
             "NEFTune divides its noise by the root of the row's length, so each document gets less "
@@ -206,11 +206,11 @@ def _is_one_a_row(name: str, x: Tensor, tokens: Tensor) -> bool:
     return all(statically_known_true(size == 1) for size in x.shape[1:-1])
 
 
-def _has_two_sides(model: Any) -> bool:
+def has_two_sides(model: Any) -> bool:
     return getattr(model.config, "is_encoder_decoder", False)
 
 
-def _has_neftune(model: Any) -> bool:
+def has_neftune(model: Any) -> bool:
     try:
         return bool(getattr(model.get_input_embeddings(), "neftune_noise_alpha", None))
     except NotImplementedError:  # a model need not say where its embeddings are

@@ -1,6 +1,13 @@
-"""Cuts padded and packed rows into sequences, on the host, after one read from the device."""
+"""Cuts padded and packed rows into sequences, without moving a token.
 
-from typing import Any, NamedTuple
+A sequence's keys are a run of real tokens and the masked ones after it, which `used_k` hides. The
+sequences of a document form a chain. A block is a stretch of text or one image. All of its queries,
+masked or not, go to its last sequence, so holes break up no tile of queries and two-way attention
+reaches across them.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +16,7 @@ from torch.nn.functional import pad
 from varattn import tracing
 from varattn.api.packing import boundaries_at, boundaries_of
 from varattn.hf.documents import Documents, starts_of
+from varattn.hf.transfer import on_the_host
 
 
 class Rows(NamedTuple):
@@ -19,67 +27,45 @@ class Rows(NamedTuple):
     position_ids: Tensor | None
     groups: Tensor | None
     chunk_origin: Tensor | None
-    has_images: Tensor | None
+    images: Tensor | None
     first_query: Tensor
     batch: int
     queries: int
     keys: int
     chunk: int
-    own_keys: bool
+    packable: bool
     seq_idx: Tensor | None = None
     mask_numbers: Tensor | None = None
 
     def on_the_host(self) -> "Rows":
-        away = {n: x for n, x in self._asdict().items() if isinstance(x, Tensor) and not x.is_cpu}
-        if not away:
-            return self
-        device = next(iter(away.values())).device
-        whole = torch.cat(
-            [_as_integers(x).flatten().to(device, torch.int64) for x in away.values()]
-        ).cpu()
-        pieces = zip(away.items(), whole.split([x.numel() for x in away.values()]), strict=True)
-        restored: dict[str, Any] = {name: _restored(y, x) for (name, x), y in pieces}
-        return self._replace(**restored)
-
-
-def _as_integers(x: Tensor) -> Tensor:
-    """Fractions, as position ids may be, travel as their bits."""
-    return x.float().view(torch.int32) if x.is_floating_point() else x
-
-
-def _restored(integers: Tensor, like: Tensor) -> Tensor:
-    values = integers.int().view(torch.float32) if like.is_floating_point() else integers
-    return values.view(like.shape).to(like.dtype)
+        return Rows(**on_the_host(self._asdict()))
 
 
 class Sequences(NamedTuple):
-    """Over the flattened (B, Q) queries and (B, K) keys."""
+    """Over the flattened (B, Q) queries and (B, K) keys. A plain pack has only the boundaries."""
 
     cu_q: Tensor
     cu_k: Tensor
-    used_q: Tensor
-    used_k: Tensor
-    real_q: Tensor  # (B * Q,)
-    real_k: Tensor  # (B * K,)
-    has_holes: bool  # padding lies among a sequence's used keys
+    used_k: Tensor | None = None
+    parents: Tensor | None = None
+    bidirectional: Tensor | None = None
 
 
 def cut(rows: Rows) -> Sequences:
+    """For rows that are on the host."""
     batch, queries, keys, first = rows.batch, rows.queries, rows.keys, int(rows.first_query)
     real = torch.ones(batch, keys, dtype=torch.bool) if rows.real is None else rows.real[:, :keys]
-    documents = Documents(rows.cu_seq_lens, rows.position_ids, rows.seq_idx, rows.mask_numbers)
-    if not rows.own_keys and (
-        queries != keys or not starts_of(documents, real, rows.groups)[:, 1:].any()
-    ):
-        return _every_query(real, queries)
-
-    end, slot = first + queries, torch.arange(keys)
+    slot, end = torch.arange(keys), first + queries
+    if not rows.packable and queries != keys:  # as in cross-attention: no query is among the keys
+        sequences = chains(real, (slot == 0).expand_as(real), None, boundaries_at)
+        return sequences._replace(cu_q=sequences.cu_q // keys * queries)
     if first < 0 or end > keys:
         raise ValueError(
             f"the mask has {keys} key slots; it must cover slots {first} to {end}, where the "
             "queries are"
         )
-    real = real & (slot < end)  # a static cache has unwritten slots after the queries'
+
+    documents = Documents(rows.cu_seq_lens, rows.position_ids, rows.seq_idx, rows.mask_numbers)
     starts = starts_of(documents, real[:, first:end], rows.groups, first)
     require_no_documents_after_a_prefix(starts, first)
     starts = pad(starts, (0, keys - queries))
@@ -87,17 +73,62 @@ def cut(rows: Rows) -> Sequences:
         origin = (slot * starts).cummax(1).values
         origin = torch.where(origin > 0, origin, rows.chunk_origin[:, None])
         starts = starts | ((slot - origin) % rows.chunk == 0)
+    # A static cache has unwritten slots after the queries'. They become a document with none.
+    images = None if rows.images is None else rows.images[:, :keys]
+    sequences = chains(real, starts | (slot == end), images, boundaries_at)
+    cu_q = sequences.cu_q // keys * queries + (sequences.cu_q % keys - first).clamp(0, queries)
+    if rows.real is None and images is None:
+        return Sequences(cu_q, sequences.cu_k)
+    return sequences._replace(cu_q=cu_q)
 
-    follows_real = pad(real[:, :-1], (1, 0))
-    has_holes = bool((real & ~follows_real & ~starts & (real.cumsum(1) > 1)).any())
-    # Without holes, each run of padding becomes a sequence with no used rows, so no token is moved.
-    cu_k = boundaries_at(starts | (slot == end if has_holes else real != follows_real))
-    cu_q = cu_k // keys * queries + (cu_k % keys - first).clamp(0, queries)
-    real_q, real_k = real[:, first:end].flatten(), real.flatten()
-    used = cu_q.diff(), cu_k.diff()
-    if not has_holes:
-        used = boundaries_of(real_q)[cu_q].diff(), boundaries_of(real_k)[cu_k].diff()
-    return Sequences(cu_q, cu_k, *used, real_q, real_k, has_holes)
+
+def chains(
+    real: Tensor, starts: Tensor, images: Tensor | None, boundaries: Callable[[Tensor], Tensor]
+) -> Sequences:
+    """The sequences of (B, K) slots that are all queries too, on any device.
+
+    `starts` marks the documents, and `images` numbers each slot's image or is negative.
+    `boundaries` turns marks into `cu_seqlens`, and may add empty sequences at the end.
+    """
+    blocks = starts if images is None else starts | _changes(images.clamp(min=-1))
+    cu_k = boundaries(blocks | real & _changes(real))
+    slot = torch.arange(real.numel() + 1, dtype=torch.int32, device=real.device)
+
+    def at_cuts(marks: Tensor) -> Tensor:
+        return pad(marks.flatten(), (0, 1), value=True)[cu_k[:-1]]
+
+    block_starts = (slot * pad(blocks.flatten(), (0, 1), value=True)).cummax(0).values
+    return Sequences(
+        block_starts[cu_k],
+        cu_k,
+        boundaries_of(real.flatten())[cu_k].diff(),
+        (slot[: len(cu_k) - 1] - 1).masked_fill(at_cuts(starts), -1),
+        None if images is None else at_cuts(images >= 0),
+    )
+
+
+def images_are_blocks(rows: Rows, sequences: Sequences, reach: int) -> bool:
+    """Whether chains show each image just what its number does. All is on the host.
+
+    They do unless a document has real tokens of one image in a later block, or one more than
+    `reach` slots before a query of that image.
+    """
+    assert rows.images is not None
+    assert sequences.parents is not None
+    images = rows.images[:, : rows.keys].flatten()
+    slot = (images >= 0).nonzero().flatten()
+    sequence = torch.searchsorted(sequences.cu_k, slot, right=True) - 1
+    document = (sequences.parents < 0).cumsum(0)[sequence]
+    block = _changes(images[None])[0].cumsum(0)[slot]
+    real = slot >= 0 if rows.real is None else rows.real[:, : rows.keys].flatten()[slot]
+    image = (document * (images.max() + 1) + images[slot]).unique(return_inverse=True)[1]
+
+    def least(values: Tensor) -> Tensor:
+        """For each slot, the least value in its image."""
+        return values.scatter_reduce(0, image, values, "amin", include_self=False)[image]
+
+    too_far = slot - least(torch.where(real, slot, len(images))) > reach
+    return not (real & (block > least(block)) | too_far).any()
 
 
 def require_no_documents_after_a_prefix(starts: Tensor, prefix: int | Tensor) -> None:
@@ -110,11 +141,6 @@ def require_no_documents_after_a_prefix(starts: Tensor, prefix: int | Tensor) ->
     tracing.require(~starts[:, 1:].any() | (prefix == 0), NotImplementedError, message)
 
 
-def _every_query(real: Tensor, queries: int) -> Sequences:
-    """One sequence a row, as in cross-attention, where the padding is the keys' alone."""
-    (batch, keys), has_holes = real.shape, bool((real[:, 1:] & ~real[:, :-1]).any())
-    row = torch.arange(batch + 1, dtype=torch.int32)
-    cu_q, cu_k = row * queries, row * keys
-    used_k = cu_k.diff() if has_holes else real.sum(1, dtype=torch.int32)
-    real_q = real.new_ones(batch * queries)
-    return Sequences(cu_q, cu_k, cu_q.diff(), used_k, real_q, real.flatten(), has_holes)
+def _changes(x: Tensor) -> Tensor:
+    """Where a (B, K) value differs from the one before it in its row."""
+    return pad(x[:, 1:] != x[:, :-1], (1, 0))

@@ -17,7 +17,7 @@ from varattn.hf.closures import Pattern
 from varattn.hf.documents import Documents
 from varattn.hf.mask import Mask
 from varattn.hf.mask_tensor import MaskTensor, described_by
-from varattn.hf.plan import Dense, Planned, to_device, work_out
+from varattn.hf.plan import Dense, Planned, work_out
 from varattn.hf.sequences import Rows, cut
 
 # The op takes the fields of Rows, with a device among them where saved programs have it.
@@ -61,22 +61,19 @@ class Table(NamedTuple):
 
     keys: int
     window: tuple[int, int]
-    table: Tensor  # cu_q, cu_k, used_q and used_k, each padded to one length
+    table: Tensor
     extent: Tensor
-    real_k: Tensor | None
 
     def on(self, device: torch.device) -> Planned:
-        real_k = to_device(self.real_k, device)
-        fixed = (self.table.to(device), self.extent, real_k, self.window)
+        fixed = (self.table.to(device), self.extent, self.window)
         return Planned(functools.partial(table_attention.attend, *fixed), self.keys)
 
 
 def _cut_when_run(mask: Mask, pattern: Pattern, rows: Rows) -> Table | None:
-    if pattern.images is not None:  # whether there are any is not known while tracing
+    if pattern.images is not None:  # whether chains can describe them is not known while tracing
         return None
     table, extent = _cut_op(*rows[:_PLACE], mask.device, *rows[_PLACE:])
-    real = None if mask.real is None else mask.real.flatten()
-    return Table(mask.keys, pattern.window, table, extent, real)
+    return Table(mask.keys, pattern.window, table, extent)
 
 
 def _rows_in(fields: tuple[Any, ...]) -> Rows:
@@ -85,12 +82,13 @@ def _rows_in(fields: tuple[Any, ...]) -> Rows:
 
 def _cut_into_table(*fields: Any) -> tuple[Tensor, Tensor]:
     """The sequences at a size that the shapes alone decide, and their true extent on the host."""
-    sequences = cut(_rows_in(fields).on_the_host())
+    cu_q, cu_k, used_k, parents, _ = cut(_rows_in(fields).on_the_host())
     table, _ = _empty_table(*fields)
-    for row, values in zip(table.zero_(), sequences[:4], strict=True):
-        row[: len(values)] = values
-    hints = map(longest, (sequences.used_q, sequences.used_k))
-    return table, torch.tensor([len(sequences.used_q), *hints, sequences.has_holes], device="cpu")
+    for row, values in zip(table.zero_(), (cu_q, cu_k, parents, used_k), strict=True):
+        if values is not None:
+            row[: len(values)] = values
+    hints = map(longest, (cu_q.diff(), cu_k.diff()))
+    return table, torch.tensor([len(cu_q) - 1, *hints, parents is not None], device="cpu")
 
 
 def _empty_table(*fields: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch.backends.cuda import matmul
 
 from varattn import backends, ops, tracing
 from varattn.backends.boundaries import may_read
-from varattn.backends.call import INDEX_FIELDS, Batch, Call, Memo, check_batch_sizes
+from varattn.backends.call import INDEX_FIELDS, Call, Memo, check_batch_sizes
 from varattn.backends.launch import AnyLaunch, LaunchWithMemo, layout, make_ready, ready
 from varattn.plan import dispatched
 from varattn.plan.boundaries import CheckedBoundaries
@@ -55,13 +55,10 @@ class Plan:
         if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
             self._read_environment()
 
-    @staticmethod
-    def _of(batch: Batch) -> "Plan":
-        """For a batch of our own making, such as a forest with two sets of boundaries."""
-        plan = object.__new__(Plan)
-        plan._batch, plan._has_more_indices = batch, True
-        plan._settings = plan._boundaries = None
-        return plan
+    def _make_forest(self, parents: Tensor, bidirectional: Tensor | None) -> None:
+        """Unlike the public keywords, this lets the keys have boundaries of their own."""
+        self._batch = self._batch._replace(parents=parents, bidirectional=bidirectional)
+        self._has_more_indices, self._settings = True, None
 
     def __call__(
         self,
@@ -111,7 +108,8 @@ class Plan:
     ) -> tuple[Call, AnyLaunch] | None:
         """One layer's checked arguments and their launch; None if the dispatcher must run them."""
         batch = self._batch
-        cu_q, indices = batch[0], batch[:INDEX_FIELDS]
+        cu_q, cu_k, used_q, used_k, parents, bidirectional, _, _, _, _, _ = batch
+        indices = (cu_q, cu_k, used_q, used_k, parents, bidirectional)
         if tracing.needs_dispatcher(q, k, v, slopes, sinks, *indices):
             return None
         if q is None or k is None or v is None or cu_q.is_meta:

@@ -1,4 +1,4 @@
-"""What only the Hopper kernels have: their variants, their machine code, and their items' spans."""
+"""What only the Hopper kernels have: their variants and their machine code."""
 
 import random
 
@@ -18,8 +18,8 @@ from varattn.backends.hopper.variants import DKV, DQ, FORWARD, HEAD_SIZES, KERNE
 HOPPER = Target("hopper")
 
 
-def faults(kernel, size=128, **changes):
-    variant = Variant.tuned(kernel, True, size, 4, False)
+def faults(kernel, size=128, forest=False, **changes):
+    variant = Variant.tuned(kernel, True, size, 4, False, forest)
     variant = variant._replace(tuning=variant.tuning._replace(**changes))
     return hopper_kernels.faults(hopper_kernels.by_nvrtc(variant))
 
@@ -27,6 +27,10 @@ def faults(kernel, size=128, **changes):
 @pytest.mark.parametrize("size", HEAD_SIZES)
 def test_the_main_loops_are_clean(size):
     assert [faults(kernel, size) for kernel in KERNELS] == [[], [], []]
+
+
+def test_and_so_are_a_forests():
+    assert [faults(kernel, forest=True) for kernel in KERNELS] == [[], [], []]
 
 
 def test_control_a_loop_that_lacks_registers_is_found_out():

@@ -8,7 +8,7 @@ import torch
 
 import varattn
 from tests.accuracy import check, check_huge_logits
-from tests.cases import CASES, CAUSAL, every_feature
+from tests.cases import CASES, CAUSAL, every_feature, forest_with_every_feature
 from tests.problem import Case, draw
 from tests.targets import Target, poisoned
 from tools.compiled import work
@@ -38,6 +38,12 @@ def test_every_feature(arch, dtype):
     case = every_feature(dtype, 128 if dtype == torch.bfloat16 else 40)
     with emulated(arch):
         check(draw(case), TRITON)
+
+
+@pytest.mark.parametrize(("arch", "size"), [("sm_80", 40), ("sm_90", 64)])
+def test_a_forest_with_every_feature(arch, size):
+    with emulated(arch):
+        check(draw(forest_with_every_feature(torch.bfloat16, size)), TRITON)
 
 
 ROWS = [(64, "short"), (64, "long"), (128, "short"), (128, "long"), (256, "short")]

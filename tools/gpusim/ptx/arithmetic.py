@@ -251,7 +251,11 @@ def vote(batch: Batch, instruction: Instruction, result: str, condition: str, me
     batch.set(result, ballots != 0 if "any" in instruction.modifiers else ballots)
 
 
-@handles("redux", "sync|add", together=WARP)
-def warp_sum(batch: Batch, instruction: Instruction, result: str, value: str, members: str) -> None:
+@handles("redux", "sync|add|min", together=WARP)
+def warp_reduction(
+    batch: Batch, instruction: Instruction, result: str, value: str, members: str
+) -> None:
     batch.require_all_lanes(members)
-    batch.set(result, batch.get(value, "s32").reshape(-1, WARP).sum(1, dtype="i4").repeat(WARP))
+    lanes = batch.get(value, instruction.types[0]).reshape(-1, WARP)
+    reduced = lanes.min(1) if "min" in instruction.modifiers else lanes.sum(1, dtype=lanes.dtype)
+    batch.set(result, reduced.repeat(WARP))

@@ -4,7 +4,7 @@ CMake runs this file for the variants that it builds, so it imports only the sta
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KERNELS = FORWARD, DQ, DKV = (
     "varattn_hopper_fwd",
@@ -84,7 +84,7 @@ class ListMaker(NamedTuple):
 
 def representatives() -> dict[str, Variant]:
     """The sample that CMake builds, by name."""
-    shapes = {
+    shapes: dict[str, tuple[Any, ...]] = {
         "bf16_128": (True, 128, 4, False),
         "f16_96_softcap_forest": (False, 96, 7, True, True),
     }

@@ -69,7 +69,7 @@ def add_command(commands: Any) -> None:
         choices=others,
         default=[],
         metavar="NAME",
-        help=f"also run {' or '.join(others)}",
+        help=f"also run any of {', '.join(others)}",
     )
     add("--out", type=Path, metavar="DIR", help="save report.md, report.json and report.png")
     add("--overwrite", action="store_true", help="let --out replace an earlier report")

@@ -14,13 +14,15 @@ _START = "import sys; sys.path[:] = {!r}; from varattn.cli.compare.training impo
 
 class Arm(NamedTuple):
     attention: str | None  # None is sdpa, or eager for a model that lacks it
-    packed: bool
+    packed: bool  # by the collator
+    autopack: bool = False
 
 
 BASELINE, OURS = "padded", "varattn"
 ARMS = {
     BASELINE: Arm(None, False),
     OURS: Arm("varattn", True),
+    "autopack": Arm(None, False, autopack=True),
     "packed-sdpa": Arm("sdpa", True),
     "flash-attn": Arm("flash_attention_2", True),
 }

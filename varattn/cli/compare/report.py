@@ -95,7 +95,8 @@ def _finished(report: Report) -> dict[str, dict[str, Any]]:
 
 
 def _title(name: str, arm: dict[str, Any]) -> str:
-    return f"{'packed' if ARMS[name].packed else 'padded'}, {arm['attention']}"
+    batches = "autopack" if ARMS[name].autopack else "packed" if ARMS[name].packed else "padded"
+    return f"{batches}, {arm['attention']}"
 
 
 def _facts(report: Report) -> dict[str, str]:

@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from varattn.cli.compare.arms import ARMS, Arm, Batch, Job
 from varattn.cli.console import UsageError, default_device, first_line, progress
 from varattn.cli.pretrained import load_model
+from varattn.hf.autopack import autopack
 
 
 def padded(examples: Batch) -> dict[str, Any]:
@@ -52,6 +53,8 @@ class Run:
         stored = self.dtype if job.lora else torch.float32
         build = build or functools.partial(load_model, job.model, dtype=stored)
         model = build(self.arm.attention)
+        if self.arm.autopack:
+            autopack(model).get_input_embeddings().register_forward_hook(self._count_slots)
         self.attention = model.config._attn_implementation
         _require_known_tokens(model, job)
         self.parameters = model.num_parameters()
@@ -106,8 +109,12 @@ class Run:
 
     def _loss(self, examples: Batch) -> Tensor:
         batch = self.collate(examples)
-        self.slots += batch["input_ids"].numel()
+        if not self.arm.autopack:
+            self.slots += batch["input_ids"].numel()
         return self.forward(batch).loss
+
+    def _count_slots(self, embeddings: Any, ids: Any, vectors: Tensor) -> None:
+        self.slots += vectors.shape[:-1].numel()
 
     @torch.no_grad()
     def _held_out_loss(self) -> float | None:

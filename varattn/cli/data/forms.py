@@ -25,6 +25,10 @@ class Form(NamedTuple):
     names: tuple[str, ...]
     extras: tuple[str, ...] = ()  # columns that count too, in the rows that have them
 
+    @property
+    def examples_a_row(self) -> int:
+        return 2 if self.names[-2:] == PAIR else 1
+
     def contents(self, row: Row, tokenizer: Any) -> Sequence[Any]:
         """The text or the ids of each example in the row. A preference has two."""
         if self.kind == "length":
@@ -35,7 +39,7 @@ class Form(NamedTuple):
             return [_ids(row, *self.names, *filter(row.has, self.extras))]
         if tokenizer is None:
             raise UsageError("this data is text, so it needs --tokenizer")
-        paired = self.names[-2:] == PAIR
+        paired = self.examples_a_row == 2
         examples = [(*self.names[:-2], answer) for answer in PAIR] if paired else [self.names]
         return [self._text(row, names, tokenizer) for names in examples]
 
