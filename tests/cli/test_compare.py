@@ -38,14 +38,14 @@ def test_the_demo_in_real_processes(command):
 
 def test_the_report_is_saved_and_never_replaced_unasked(compare, tmp_path):
     folder = tmp_path / "report"
-    how = ("--examples", 4, "--batch-size", 2, "--max-length", 12, "--arms", "packed-sdpa")
-    code, out, _ = compare(*how, "--json", "--out", folder)
+    how = ("--examples", 4, "--batch-size", 2, "--max-length", 12)
+    code, out, _ = compare(*how, "--arms", "packed-sdpa", "autopack", "--json", "--out", folder)
     report = json.loads(out)
     assert (code, report["format"], report["verdict"]["agree"]) == (0, 1, True)
     assert report == json.loads((folder / "report.json").read_text())
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
     assert "| packed, varattn | 43 |" in (folder / "report.md").read_text()  # 7, 12, 12 and 12
-    assert [x["slots"] for x in report["arms"].values()] == [48, 43, 43]
+    assert [x["slots"] for x in report["arms"].values()] == [48, 43, 43, 43]
     assert (report["data"]["held_out"], report["data"]["tokens"]) == (7, 43)
     assert all(x["peak_bytes"] and x["held_out_loss"] for x in report["arms"].values())
 

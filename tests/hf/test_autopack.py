@@ -333,7 +333,7 @@ def test_what_cannot_be_packed_runs_padded_with_one_warning(cause):
     (eager, ours), batch = both(build()), {**padded(ROWS), **extra}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        got = [ours(**batch)[0] for _ in range(2)][0]
+        _, got = (ours(**batch)[0] for _ in range(2))
     told = [str(x.message) for x in caught if "varattn" in str(x.message)]
     assert (len(told), cause in told[0]) == (1, True), told
     real = padded(ROWS)["attention_mask"].bool()

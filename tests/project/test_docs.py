@@ -22,7 +22,7 @@ from varattn.cli import main
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["api.md", "flash-attn.md", "transformers.md"])
+@pytest.mark.parametrize("page", ["api.md", "autopack.md", "flash-attn.md", "transformers.md"])
 def test_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     assert examples
