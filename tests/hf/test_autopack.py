@@ -282,7 +282,9 @@ def test_one_wait_for_the_device():
     ours, batch = varattn.autopack(tiny("gemma2", head_dim=8)), with_labels(ROWS)
     with mock.patch.object(packer, "on_the_host", wraps=packer.on_the_host) as spy:
         ours(**batch)
-    read = [x.cpu().flatten().long() for x in spy.call_args.args[0].values() if torch.is_tensor(x)]
+    values = spy.call_args.args[0]
+    values["starts"] = torch.arange(values["real"].shape[1]).expand_as(values["real"]) == 0
+    read = [x.cpu().flatten().long() for x in values.values() if torch.is_tensor(x)]
     batch = {name: x.to("meta") for name, x in batch.items()}
     with mock.patch.object(torch.Tensor, "cpu", return_value=torch.cat(read)) as cpu:
         ours.to("meta")(**batch).loss.backward()

@@ -110,6 +110,9 @@ def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
     if small.get("model_type") == "":  # DBRX's parts refuse these in older transformers
         small = {k: v for k, v in small.items() if k not in ("_name_or_path", "output_attentions")}
     small.pop("per_layer_config", None)  # it numbers the layers, and is worked out again
+    if small.get("model_type") == "gemma4_unified_text":
+        # Its scores are unscaled. With heads of 512, float32's rounding exceeds the tolerance.
+        small["global_head_dim"] = _SMALL["global_head_dim"]
     if "_vl_" in str(small.get("model_type")) and "rope_parameters" in small:
         small["rope_parameters"] = {
             **(small["rope_parameters"] or _ROPE),
