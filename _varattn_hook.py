@@ -19,13 +19,14 @@ def autoload() -> None:
         switch = os.environ.get("VARATTN_AUTOLOAD") or "1"
         if switch == "1":
             _TRANSFORMERS.start()
+            _SERVER.start()
         elif switch != "0":
             _warn(f"VARATTN_AUTOLOAD is {switch!r}, not 0 or 1, so varattn needs its import")
 
 
 def install() -> None:
     """Register with each library now if it is loaded, or else as soon as it is."""
-    for registration in (_TRANSFORMERS, _FLOP_COUNTER):
+    for registration in (_TRANSFORMERS, _SERVER, _FLOP_COUNTER):
         registration.start()
         registration.run_if_ready()
 
@@ -90,6 +91,12 @@ _TRANSFORMERS = _Registration(
     "transformers.modeling_utils",  # every model imports it
     "ALL_ATTENTION_FUNCTIONS",
     "varattn.hf.register",
+    "transformers 5.17 or newer",
+)
+_SERVER = _Registration(
+    "transformers.cli.serving.model_manager",
+    "ModelManager",
+    "varattn.hf.register_server",
     "transformers 5.17 or newer",
 )
 # Importing this one at once would import Triton.

@@ -30,6 +30,15 @@ struct Side {
   int tokens;
 };
 
+// With a block table, k and v are (pages, page_size, heads, size), and `keys.tokens` is the most
+// keys that one sequence can have. See cache.h.
+struct Cache {
+  const int* table;  // (sequences, columns), or null for a pack
+  const int* slots;  // (sequences, keys.tokens), or null
+  int columns, page_size, pages;
+  Offset k_page_stride, v_page_stride;
+};
+
 struct Params {
   Dtype dtype;
   int sequences, kv_heads, group, head_size, value_size;
@@ -57,6 +66,10 @@ struct Params {
   // Either of these makes the pack a forest. See forest.h.
   const int* parents;                  // (sequences), or null
   const unsigned char* bidirectional;  // (sequences), or null
+
+  Cache cache;
+  int decode_rows, most_splits;  // see splits.h
+  Rows partials;                 // a GPU's float32 results for each split
 };
 
 }  // namespace varattn

@@ -23,7 +23,8 @@ def check(problem, target, **how):
     return results
 
 
-def judge(results, problem, device="cpu"):
+def judge(results, problem, device="cpu", names=None):
+    """`results` must have every result, or else those that `names` lists."""
     torch.manual_seed(DROPOUT_SEED)
     options = {**problem.options, "seed": torch.randint(2**62, (1,), device=device).cpu()}
     dtype = problem.q.dtype
@@ -32,6 +33,7 @@ def judge(results, problem, device="cpu"):
     magnitudes = _magnitudes(problem, options)
     wide = torch.promote_types(dtype, torch.float32)
 
+    truth = truth if names is None else {name: truth[name] for name in names}
     assert results.keys() == truth.keys()
     for name, want in truth.items():
         got = results[name]

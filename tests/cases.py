@@ -120,6 +120,26 @@ CASES = {
         f"a forest with every feature in {dtype}": forest_with_every_feature(dtype)
         for dtype in (float16, bfloat16)
     },
+    # Few queries against many keys
+    "decoding": Case([1, 1, 0, 1, 1], [700, 256, 9, 0, 257], (8, 2), 64, dtype=bfloat16),
+    "decoding beside a prefill": Case([1, 40, 8, 9, 3], [300, 90, 260, 30, 2], options=CAUSAL),
+    "decoding with every feature": Case(
+        [3, 1, 5],
+        [700, 30, 400],
+        (6, 2),
+        24,
+        40,
+        float16,
+        (3, 5),
+        [2, 1, 5],
+        [690, 3, 400],
+        "sequence",
+        sinks=True,
+        loss="both",
+        options={"window_size": (300, 1), "softcap": 4.0},
+    ),
+    "decoding for a group of two tiles": Case([1, 2], [300, 20], (20, 1), index_dtype=torch.int64),
+    "decoding sharp scores": Case([2], [520], (2, 2), 128, spread=6, dtype=float16, options=CAUSAL),
     # Heads
     "14 heads on 2": Case([50, 21], heads=(14, 2), size=64, dtype=bfloat16, options=CAUSAL),
     "a group larger than a tile": Case([3, 2], heads=(200, 1), size=16, options=CAUSAL),

@@ -13,8 +13,8 @@ BACKENDS = ("triton", "cuda", "hopper", "cpu", "torch")
 TARGETS = (*BACKENDS, "cuda-turing")  # the CUDA kernel has other code for sm_75
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-# "hopper" refuses dropout, which its own tests show.
-with_dropout = pytest.mark.parametrize(
+# "hopper" refuses dropout and caches, which its own tests show.
+with_dropout = with_caches = pytest.mark.parametrize(
     "target", [name for name in TARGETS if name != "hopper"], indirect=True
 )
 

@@ -14,6 +14,8 @@ from varattn.api.flash_attn import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from varattn.api.kvcache import flash_attn_with_kvcache
+from varattn.api.merge import merge
 from varattn.api.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
 from varattn.hf.autopack import autopack
 from varattn.hf.check import check_packing
@@ -31,6 +33,8 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "merge",
     "pad_input",
     "unpad_input",
     "varlen_attention",

@@ -31,9 +31,9 @@ def _backward(*fields: Any, **_: Any) -> int:
 def _flops(fields: tuple[Any, ...], over_keys: int, over_values: int) -> int:
     """`over_keys` products have q's head size, and `over_values` have v's."""
     call, extras = Call(*fields[: len(Call._fields)]), fields[len(Call._fields) :]
-    (queries, heads, size), (keys, _, value_size) = call.q.shape, call.v.shape
+    (queries, heads, size), value_size = call.q.shape, call.v.shape[-1]
     if not internals.has_values(call.cu_q):  # as under torch.compile, or on the meta device
-        scores = queries * (call.longest_k or keys)
+        scores = queries * (call.longest_k or call.key_slots)
     else:
         sequences = Sequences(call.from_table(extras[0]) if extras else call)
         _, used_q, _, used_k = sequences.spans()

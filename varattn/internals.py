@@ -32,6 +32,11 @@ is_lazy_zero = Tensor._is_zerotensor  # as the gradient of `sgn` is
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # under `is_grads_batched=True`
 
 
+def forward_mode_is_active() -> bool:
+    """Inside `torch.autograd.forward_ad.dual_level()`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def has_values(x: Tensor) -> bool:
     """False on the meta device, and for the fake tensors that torch.compile traces with."""
     return not (x.is_meta or torch._subclasses.fake_tensor.is_fake(x))

@@ -32,8 +32,9 @@ _SCALARS = 8  # they end both schemas
 def _define(name: str, schema: str, plain_op: Any, table_op: Any) -> None:
     def redirect(*fields: Any) -> Any:
         (*before, slopes, sinks, seed, extent, real_k) = fields[:-_SCALARS]
-        no_forest, scalars = (None, None), fields[-_SCALARS:]
-        tensors = (*before, *no_forest, slopes, sinks, seed)
+        no_forest, no_cache, default_splits = (None, None), (None, None), 0
+        scalars = (*fields[-_SCALARS:], default_splits)
+        tensors = (*before, *no_forest, *no_cache, slopes, sinks, seed)
         if extent is None:
             return plain_op(*tensors, *scalars)
         return table_op(*tensors, *scalars, extent, real_k)

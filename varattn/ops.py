@@ -14,14 +14,15 @@ from torch import Tensor
 
 from varattn import tracing, vmap
 from varattn.backends.boundaries import may_read, read_sequences
-from varattn.backends.call import TENSOR_FIELDS, Call, Gradients, Outputs, Upstream
+from varattn.backends.call import TENSOR_FIELDS, Call, Outputs, Upstream
 from varattn.backends.launch import AnyLaunch, Launch, launch_for
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
-    "Tensor? parents, Tensor? bidirectional, Tensor? slopes, Tensor? sinks, Tensor? seed, "
+    "Tensor? parents, Tensor? bidirectional, Tensor? block_table, Tensor? slots, "
+    "Tensor? slopes, Tensor? sinks, Tensor? seed, "
     "SymInt longest_q, SymInt longest_k, SymInt left, SymInt right, float scale, float softcap, "
-    "float dropout_p, str? backend"
+    "float dropout_p, str? backend, SymInt splits"
 )
 _UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
 _CALL_FIELDS, _UPSTREAM_FIELDS = len(Call._fields), len(Upstream._fields)
@@ -146,8 +147,9 @@ def _fake_forward(*fields: Any) -> tuple[Tensor, ...]:
 
 def _fake_backward(*fields: Any) -> tuple[Tensor, ...]:
     call = Call(*fields[_UPSTREAM_FIELDS:][:_CALL_FIELDS])
-    dq, dk, dv, delta = Gradients.empty(call)
-    return dq, dk, dv, delta.new_empty(0 if call.sinks is None else call.q.shape[1])
+    dq, dk, dv = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
+    heads = 0 if call.sinks is None else call.q.shape[1]
+    return dq, dk, dv, dq.new_empty(heads, dtype=call.sum_dtype)
 
 
 def _save_from_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from varattn.internals import (
+    active_transforms,
     assert_on_device,
     constant_when_traced,
     dispatch_modes,
+    forward_mode_is_active,
     function_modes,
     functorch_is_active,
     is_batched_gradient,
@@ -74,6 +76,13 @@ def values_are_known(*tensors: Tensor | None) -> bool:
 def _exporting_to_onnx() -> bool:
     onnx = sys.modules.get("torch.onnx")  # importing it takes long
     return onnx is not None and onnx.is_in_onnx_export()
+
+
+def runs_forward_only() -> bool:
+    """False where a derivative may be taken although no tensor says so, or a graph is saved."""
+    if is_compiling():
+        return not (active_transforms() or _exporting_to_onnx())
+    return not (functorch_is_active() or jit_is_tracing() or forward_mode_is_active())
 
 
 def refuse_onnx_export() -> None:

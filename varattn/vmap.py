@@ -50,5 +50,5 @@ def _as_heads(name: str, x: Tensor | None, dim: int | None, count: int) -> Tenso
     if x is None or name not in _HEADS_AT:
         return x
     x = x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0)
-    at = _HEADS_AT[name] % (x.ndim - 1)
+    at = (-2 if name in ("k", "v") else _HEADS_AT[name]) % (x.ndim - 1)  # they may be pages
     return x.movedim(0, at).flatten(at, at + 1)

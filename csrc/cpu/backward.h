@@ -54,11 +54,8 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
   for (int r = panel.begin; r < panel.end; ++r) {
     rows.prefetch_after(out, r);
     out.read(rows.token[r], rows.head[r], s.staging);
-    Vec products = {};
-    for (int d = 0; d < p.value_size; d += kLanes) {
-      products = fma(load(s.staging + d), load(s.dout + r * v_pitch + d), products);
-    }
-    float delta = rows.sees_a_key(r) ? sum_of_lanes(products) : 0;
+    const float* const dout = s.dout + r * v_pitch;
+    float delta = rows.sees_a_key(r) ? dot_of_rows(s.staging, dout, p.value_size) : 0;
     if (p.dlse) delta -= p.dlse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]];
     s.row_max[r] = p.row_max[rows.first_stat + r];
     s.log_sum[r] = p.log_sum[rows.first_stat + r];
@@ -175,7 +172,8 @@ struct BackwardPass {
 
   void compute_tile(const Tile& tile) const {
     const int r = tile.first_row;
-    tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.p);
+    if (decodes(p, rows.band)) tile.dot_as_decoded(rows.k, s.q + r * q_pitch, p.head_size, s.p);
+    else tile.dot(rows.k, s.q_panels + panel_floats(r, p.head_size), p.head_size, s.p);
     tile.dot(rows.v, s.dout_panels + panel_floats(r, p.value_size), p.value_size, s.ds);
     for (int lane = 0; lane < tile.rows; lane += kLanes) differentiate_softmax({tile, lane}, s);
     tile.add_to_keys(s.p, s.dout + r * v_pitch, p.value_size, s.dv);

@@ -69,20 +69,27 @@ VARATTN_INLINE void update_softmax(const Column column, const ForwardScratch& s)
   column.clear_unseen(scores);
 }
 
+// Writes a row's results. `out` is not yet divided by `row_sum`, and `stat` is its place in the
+// statistics.
+VARATTN_INLINE void write_row(const Params& p, int token, int head, Offset stat, float* out,
+                              float row_max, float row_sum) {
+  const bool empty = row_sum == 0;
+  const float log_sum = __builtin_log2f(row_sum);
+  if (empty) fill(out, vectors_for(p.value_size), 0), row_max = 0;
+  Tensor(p.out, p.dtype, p.value_size).write(token, head, out, empty ? 0 : 1 / row_sum);
+  p.lse[Offset(head) * p.queries.tokens + token] = row_max * p.scale + log_sum * kLn2;
+  p.row_max[stat] = row_max;
+  p.log_sum[stat] = empty ? kInfinity : log_sum;
+}
+
 inline void finish_panel(const TaskRows& rows, Range panel, const ForwardScratch& s) {
   const Params& p = rows.p;
   const Tensor out(p.out, p.dtype, p.value_size);
   const int pitch = pitch_for(p.value_size);
   for (int r = panel.begin; r < panel.end; ++r) {
-    const bool empty = s.row_sum[r] == 0;
-    const float row_max = empty ? 0 : s.row_max[r], log_sum = __builtin_log2f(s.row_sum[r]);
-    if (empty) fill(s.out + r * pitch, pitch / kLanes, 0);
     rows.prefetch_after(out, r);
-    out.write(rows.token[r], rows.head[r], s.out + r * pitch, empty ? 0 : 1 / s.row_sum[r]);
-    p.lse[Offset(rows.head[r]) * p.queries.tokens + rows.token[r]] =
-        row_max * p.scale + log_sum * kLn2;
-    p.row_max[rows.first_stat + r] = row_max;
-    p.log_sum[rows.first_stat + r] = empty ? kInfinity : log_sum;
+    write_row(p, rows.token[r], rows.head[r], rows.first_stat + r, s.out + r * pitch, s.row_max[r],
+              s.row_sum[r]);
   }
 }
 

@@ -23,6 +23,20 @@ VARATTN_INLINE void fill(float* to, int vectors, float value) {
   for (int i = 0; i < vectors; ++i) store(to + i * kLanes, splat(value));
 }
 
+// Of two packed rows.
+VARATTN_INLINE float dot_of_rows(const float* a, const float* b, int size) {
+  Vec products = {};
+  for (int d = 0; d < size; d += kLanes) products = fma(load(a + d), load(b + d), products);
+  return sum_of_lanes(products);
+}
+
+// A vector of the caller's elements.
+VARATTN_INLINE Vec widen(Dtype dtype, const char* from) {
+  if (dtype == Dtype::float32) return load(from);
+  const Halves x = load<Halves>(from);
+  return dtype == Dtype::float16 ? from_float16(x) : from_bfloat16(x);
+}
+
 // One of the caller's tensors. In scratch space its rows are padded with zeros to whole vectors.
 class Tensor {
  public:
@@ -32,11 +46,11 @@ class Tensor {
   VARATTN_INLINE void read(Offset token, Offset head, float* to) const {
     const char* from = address(token, head);
     const int whole = size_ / kLanes * kLanes;
-    for (int i = 0; i < whole; i += kLanes) store(to + i, widen(from + i * bytes_));
+    for (int i = 0; i < whole; i += kLanes) store(to + i, widen(dtype_, from + i * bytes_));
     if (whole == size_) return;
     char tail[sizeof(Vec)] = {};
     std::memcpy(tail, from + whole * bytes_, (size_ - whole) * bytes_);
-    store(to + whole, widen(tail));
+    store(to + whole, widen(dtype_, tail));
   }
 
   VARATTN_INLINE void write(Offset token, Offset head, const float* from, float factor) const {
@@ -60,18 +74,18 @@ class Tensor {
             group, member, size_ * bytes_, count};
   }
 
- private:
+  VARATTN_INLINE Tensor moved_by(Offset elements) const {
+    Tensor moved = *this;
+    moved.rows_.data = static_cast<char*>(rows_.data) + elements * bytes_;
+    return moved;
+  }
+
   VARATTN_INLINE char* address(Offset token, Offset head) const {
     return static_cast<char*>(rows_.data) +
            (token * rows_.token_stride + head * rows_.head_stride) * bytes_;
   }
 
-  VARATTN_INLINE Vec widen(const char* from) const {
-    if (dtype_ == Dtype::float32) return load(from);
-    const Halves x = load<Halves>(from);
-    return dtype_ == Dtype::float16 ? from_float16(x) : from_bfloat16(x);
-  }
-
+ private:
   VARATTN_INLINE void narrow(char* to, Vec x) const {
     if (dtype_ == Dtype::float32) return store(to, x);
     store(to, dtype_ == Dtype::float16 ? to_float16(x) : to_bfloat16(x));
@@ -80,6 +94,34 @@ class Tensor {
   Rows rows_;
   Dtype dtype_;
   int size_, bytes_;
+};
+
+// One sequence's keys and values. A pack counts as a cache of one page.
+class KeysAndValues {
+ public:
+  KeysAndValues(const Params& p, int sequence)
+      : p_(p),
+        sequence_(sequence),
+        start_(boundary(p.keys, sequence)),
+        k_(p.k, p.dtype, p.head_size),
+        v_(p.v, p.dtype, p.value_size) {}
+
+  VARATTN_INLINE PageSlot find(int key) const {
+    return p_.cache.table ? find_in_cache(p_, sequence_, key) : PageSlot{0, start_ + key};
+  }
+
+  // The page that holds a key. Its tokens are the slots.
+  VARATTN_INLINE Tensor keys(PageSlot at) const {
+    return k_.moved_by(at.page * p_.cache.k_page_stride);
+  }
+  VARATTN_INLINE Tensor values(PageSlot at) const {
+    return v_.moved_by(at.page * p_.cache.v_page_stride);
+  }
+
+ private:
+  const Params& p_;
+  const int sequence_, start_;
+  const Tensor k_, v_;
 };
 
 // The floats that `rows`, a whole number of panels, take as (size, kPanelPitch) panels.

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "decode_schedule.h"
 #include "pages.h"
 #include "threads.h"
 
@@ -43,7 +44,7 @@ std::vector<Tree> trees_heaviest_first(const Params& p) {
   for (int b = 0; b < p.sequences; ++b) {
     const int parent = parent_of(p, b);
     if (parent < 0) trees.push_back({{b, b}, 0});
-    keys_on_path[b] = tokens_of(p.keys, b).size() + (parent < 0 ? 0 : keys_on_path[parent]);
+    keys_on_path[b] = own_band(p, b).keys + (parent < 0 ? 0 : keys_on_path[parent]);
     trees.back().scores += tokens_of(p.queries, b).size() * keys_on_path[b];
     ++trees.back().sequences.end;
   }
@@ -52,12 +53,13 @@ std::vector<Tree> trees_heaviest_first(const Params& p) {
 }
 
 // A tree's chunks stay together, last rows first: the order in which they add to dK and dV.
-std::vector<Chunk> cut_into_chunks(const Params& p, int size) {
+std::vector<Chunk> cut_into_chunks(const Params& p, int size, bool backward) {
   std::vector<Chunk> chunks;
   for (const Tree& tree : trees_heaviest_first(p)) {
     int earlier = 0;
     for (int b = tree.sequences.end - 1; b >= tree.sequences.begin; --b) {
-      const Band band = is_forest(p) ? Link::own(b).band(p) : band_of(p, b);
+      const Band band = is_forest(p) ? Link::own(b).band(p) : own_band(p, b);
+      if (!backward && decodes(p, band)) continue;
       for (int end = band.queries * p.group; end > 0;) {
         const Range rows{(end - 1) / size * size, end};
         chunks.push_back({b, rows, blocks_of(band, rows), earlier++});
@@ -253,8 +255,10 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
   const std::vector<unsigned char> flags = pin(p.bidirectional, p.sequences);
   const int size = rows_per_task(p, threads);
   const Offset floats_a_thread = kernel.scratch_floats(p, size, backward);
-  const std::vector<Chunk> chunks = cut_into_chunks(p, size);
+  const std::vector<Chunk> chunks = cut_into_chunks(p, size, backward);
   const std::vector<Claim> claims = cut_into_claims(p, chunks, threads);
+  DecodeSchedule decoding(p, backward, threads);
+  const size_t jobs = claims.size() + decoding.size();
   std::vector<std::atomic<int>> progress(chunks.size() * p.kv_heads);
   const Offset links = longest_path(p);
   std::vector<Link> paths(links * threads);
@@ -262,20 +266,25 @@ void run(const Kernel& kernel, const Params& given, bool backward, int threads, 
 
   // Tasks are claimed in order, so the one that a task waits for is already running or done.
   std::atomic<size_t> next{0}, finished{0};
-  on_threads(int(std::clamp<size_t>(claims.size(), 1, threads)), [&](int thread) {
+  on_threads(int(std::clamp<size_t>(jobs, 1, threads)), [&](int thread) {
     const FlushDenormals flush;
+    float* const own_scratch = scratch + thread * floats_a_thread;
     if (thread == 0) clear_unused(p, backward);
-    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < claims.size();) {
+    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < jobs;) {
       if (interrupt.poll()) return;
-      for (int head = claims[i].kv_heads.begin; head < claims[i].kv_heads.end; ++head) {
-        const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data(),
-                                    paths.data() + thread * links, interrupt);
-        (backward ? kernel.backward : kernel.forward)(p, task, scratch + thread * floats_a_thread);
+      if (i >= claims.size()) {
+        decoding.run(kernel, p, i - claims.size(), own_scratch);
+      } else {
+        for (int head = claims[i].kv_heads.begin; head < claims[i].kv_heads.end; ++head) {
+          const Task task = make_task(p, chunks, claims[i].chunk, head, progress.data(),
+                                      paths.data() + thread * links, interrupt);
+          (backward ? kernel.backward : kernel.forward)(p, task, own_scratch);
+        }
       }
       finished.fetch_add(1, std::memory_order_relaxed);
     }
     // Only the caller's thread can learn of an interrupt, so it stays until the others are done.
-    while (thread == 0 && finished < claims.size() && !interrupt.poll()) std::this_thread::yield();
+    while (thread == 0 && finished < jobs && !interrupt.poll()) std::this_thread::yield();
   });
 }
 

@@ -44,7 +44,7 @@ struct TaskRows : SharedScratch {
 
   // Of the sequence whose keys are being visited: in a forest, each on the path in turn.
   Band band;
-  int key_start, gap;
+  int key_sequence, key_start, gap;
 
   TaskRows(const SharedScratch& scratch, const Params& params, const Task& given)
       : SharedScratch(scratch),
@@ -67,7 +67,8 @@ struct TaskRows : SharedScratch {
   }
 
   void visit(Link link, const Band& its_band) {
-    band = its_band, key_start = tokens_of(p.keys, link.ancestor).begin, gap = link.gap;
+    band = its_band, key_sequence = link.ancestor, gap = link.gap;
+    key_start = boundary(p.keys, key_sequence);
     const int start = query_start(), lanes = vectors_for(count) * kLanes;
     for (int r = 0; r < lanes; ++r) {
       const Range keys = its_band.keys_of_query(token[r] - start);
@@ -111,20 +112,22 @@ struct TaskRows : SharedScratch {
   }
 
   void expect_block(Range block_keys) const {
+    if (p.cache.table) return;  // a stream cannot follow pages
     expect_keys(Prefetcher::kK, {p.k, p.dtype, p.head_size}, seen(block_keys));
     expect_keys(Prefetcher::kV, {p.v, p.dtype, p.value_size}, seen(block_keys));
   }
 
   // Packs the keys and values of a block that this task sees, once for its whole group of heads.
   void pack(Range block_keys) const {
-    const Tensor keys(p.k, p.dtype, p.head_size), values(p.v, p.dtype, p.value_size);
+    const KeysAndValues source(p, key_sequence);
     const int k_pitch = pitch_for(p.head_size), v_pitch = pitch_for(p.value_size);
     const auto [begin, end] = seen(block_keys);
     for (int j = begin; j < end; ++j) {
-      const int ahead = key_start + lesser(j + kRowsAhead, end - 1);
-      keys.prefetch(ahead, task.kv_head), values.prefetch(ahead, task.kv_head);
-      keys.read(key_start + j, task.kv_head, k + (j - block_keys.begin) * k_pitch);
-      values.read(key_start + j, task.kv_head, v + (j - block_keys.begin) * v_pitch);
+      const PageSlot at = source.find(j), ahead = source.find(lesser(j + kRowsAhead, end - 1));
+      source.keys(ahead).prefetch(ahead.slot, task.kv_head);
+      source.values(ahead).prefetch(ahead.slot, task.kv_head);
+      source.keys(at).read(at.slot, task.kv_head, k + (j - block_keys.begin) * k_pitch);
+      source.values(at).read(at.slot, task.kv_head, v + (j - block_keys.begin) * v_pitch);
     }
   }
 };
@@ -158,6 +161,18 @@ struct Tile {
       const Range seeing = rows_of(strip);
       return Extent{{0, size}, {seeing.begin / kLanes, vectors_for(seeing.end)}};
     });
+  }
+
+  // `dot` from packed rows, summed in the order of decode.h. The backward must round a logit as the
+  // forward did, or a huge one would overflow exp2.
+  void dot_as_decoded(const float* by_key, const float* by_row, int size, float* scores) const {
+    const int pitch = pitch_for(size);
+    for (int j = keys.begin; j < keys.end; ++j) {
+      fill(scores + j * kPanelPitch, vectors_for(rows), 0);
+      for (int r = 0; r < rows; ++r) {
+        scores[j * kPanelPitch + r] = dot_of_rows(by_row + r * pitch, by_key + j * pitch, size);
+      }
+    }
   }
 
   // by_row[r, :] = rescale[r] * by_row[r, :] + sum over j of scores[j, r] * by_key[j, :]

@@ -110,6 +110,39 @@ VARATTN_INLINE float sum_of_lanes(Vec x) {
   return x[0];
 }
 
+// Lane i gets `sum_of_lanes` of vector i, to the bit.
+VARATTN_INLINE Vec sums_of_lanes(const float* vectors) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  Vec x[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) x[i] = load(vectors + i * kLanes);
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) {
+      x[i] = interleave<0>(x[i], x[i + half], lanes) + interleave<1>(x[i], x[i + half], lanes);
+    }
+  }
+  return x[0];
+}
+
+// Every lane gets the greatest.
+VARATTN_INLINE Vec max_of_lanes(Vec x) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+#pragma GCC unroll 4
+  for (int step = 1; step < kLanes; step *= 2) {
+    x = max(interleave<0>(x, x, lanes), interleave<1>(x, x, lanes));
+  }
+  return x;
+}
+
+VARATTN_INLINE Ints lane_numbers() {
+  Ints numbers = {};
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
 // 2^x = power * (1 + excess), for x up to 127. It is 0 below -126.5, and NaN stays NaN.
 struct Exp2Parts {
   Vec power, excess;
@@ -141,7 +174,16 @@ VARATTN_INLINE Vec tanh(Vec x) {
   return Vec(Bits(abs(e / (e + 2))) | (Bits(x) & 0x80000000u));
 }
 
-VARATTN_INLINE Vec from_bfloat16(Halves x) { return Vec(__builtin_convertvector(x, Bits) << 16); }
+// GCC 12 would widen each half of the vector by itself.
+VARATTN_INLINE Vec from_bfloat16(Halves x) {
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+#else
+  return Vec(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
 
 // Rounds to nearest, ties to even.
 VARATTN_INLINE Halves to_bfloat16(Vec x) {

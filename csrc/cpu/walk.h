@@ -25,7 +25,7 @@ void walk(TaskRows& rows, Pass& pass) {
   for (int up = greater(task.links, 1) - 1; up >= 0; --up) {
     const bool own = up == 0;
     const Link link = own ? Link::own(task.sequence) : task.path[up];
-    const Band band = task.path ? link.band(rows.p) : band_of(rows.p, task.sequence);
+    const Band band = task.path ? link.band(rows.p) : own_band(rows.p, task.sequence);
     const Range blocks = blocks_of(band, task.rows);
     if (own || !blocks.empty()) rows.visit(link, band);
     for (int index = blocks.begin; index < blocks.end; ++index) {

@@ -48,6 +48,8 @@ def test_the_public_names_and_signatures():
         "Plan",
         "autopack",
         "check_packing",
+        "flash_attn_with_kvcache",  # its signature is in test_kvcache.py
+        "merge",
     }
     for name, want in SIGNATURES.items():
         parameters = inspect.signature(getattr(varattn, name)).parameters.values()

@@ -50,15 +50,17 @@ def test_huge_logits(target, tokens, size):
     check_huge_logits(tokens, size, target)
 
 
-def test_huge_logits_that_round(target):
+@pytest.mark.parametrize("queries", [70, 2])
+def test_huge_logits_that_round(target, queries):
     dtype = target.dtype(torch.bfloat16)
     spread = 1e5 if dtype == torch.bfloat16 else 1e4
-    problem = draw(target.fitted(Case([70], spread=spread, dtype=dtype)))
+    problem = draw(target.fitted(Case([queries], [70], spread=spread, dtype=dtype)))
     if dtype == torch.float16:
         problem.v /= 1e4  # or dQ and dK would pass float16's range
     results = solve(problem, target)
     assert all(x.isfinite().all() for x in results.values())
     assert results["dv"].abs().max() < 100  # a few rows of the output's gradient
+    assert results["dv"].abs().max() > 1
 
 
 @pytest.mark.parametrize("sinks", [False, True])

@@ -5,7 +5,8 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.models import DEVICE, assert_close, examples, padded, tensor
+from tests.models import DEVICE, assert_close, examples, padded, pair, tensor
+from tests.models import tiny as tiny_llm
 from tools.model_matrix import tiny
 from varattn.hf.attention import attention
 
@@ -48,8 +49,8 @@ def test_left_padded_prompts(models, kernel_calls, how):
     got, logits = generate(models[1], batch, **how)
     assert torch.equal(got, want)
     assert_close(logits, want_logits)
-    passes = 8 if "use_cache" in how else 3 if "prefill_chunk_size" in how else 1
-    assert kernel_calls.call_count == 4 * passes  # every layer of every prefill
+    passes = 8 + 2 * ("prefill_chunk_size" in how)
+    assert kernel_calls.call_count == 4 * passes  # every layer of every prefill and step
 
 
 @pytest.mark.parametrize("lengths", [[7], [1, 1]])
@@ -66,9 +67,11 @@ def test_right_padded_prompts(models):
 @pytest.mark.parametrize("first", [[1] * 8, [0, 0, 1, 1, 1, 1, 1, 1], [1] * 5 + [0] * 3], ids=str)
 @pytest.mark.parametrize("more", [1, 5])
 @pytest.mark.parametrize("static", [False, True])
-def test_continuing_from_a_cache(models, first, more, static):
+@pytest.mark.parametrize("grad", [False, True])
+def test_continuing_from_a_cache(models, first, more, static, grad):
     ids, mask = tensor(examples([8 + more] * 2)), tensor([first + [1] * more, [1] * (8 + more)])
 
+    @torch.set_grad_enabled(grad)
     def logits(model):
         cache = transformers.DynamicCache(config=model.config)
         if static:
@@ -90,11 +93,47 @@ class LargestNewTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_step_hands_the_kernels_the_cache_itself(cache, kernel_calls):
+    """Qwen2's second layer has a window, and so a sliding cache."""
+    model = tiny_llm("qwen2", "varattn")
+    cache = (
+        transformers.DynamicCache(config=model.config)
+        if cache == "dynamic"
+        else transformers.StaticCache(model.config, max_cache_len=20)
+    )
+    generate(model, padded(examples([11, 4]), "left"), past_key_values=cache)
+    for spied, layer in zip(kernel_calls.call_args_list[-2:], cache.layers, strict=True):
+        call = spied.args[0]
+        assert call.k.untyped_storage().data_ptr() == layer.keys.untyped_storage().data_ptr()
+        assert call.v.untyped_storage().data_ptr() == layer.values.untyped_storage().data_ptr()
+
+
+def test_a_step_that_needs_a_gradient_gets_it():
+    def gradient(model):
+        model(tensor([[5], [6]])).logits.square().sum().backward()
+        return model.model.layers[0].self_attn.v_proj.weight.grad
+
+    torch.testing.assert_close(*map(gradient, pair("llama")), rtol=1e-4, atol=1e-4)
+
+
+def test_compiled_steps_over_a_static_cache():
+    eager, ours = pair("qwen2")
+    batch, graphs = padded(examples([11, 4]), "left"), []
+    torch.compiler.reset()
+    ours.forward = torch.compile(
+        ours.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    assert_close(*(generate(x, batch, cache_implementation="static") for x in (eager, ours)))
+    assert "scaled_dot_product" not in graphs[-1].code
+    assert "varattn" in graphs[-1].print_readable(print_output=False)
+
+
+@pytest.mark.parametrize("masked", [None, torch.bool, torch.float32])
 @pytest.mark.parametrize("extra", ["nothing", "softcap", "s_aux"])
 def test_a_step_does_not_copy_the_cache(masked, extra):
     query, cache = torch.randn(2, 6, 1, 32, device=DEVICE), torch.randn(2, 2, 96, 32, device=DEVICE)
-    mask = cache.new_zeros(2, 1, 1, 96) if masked else None
+    mask = cache.new_ones(2, 1, 1, 96, dtype=masked) if masked else None
     how = {"softcap": {"softcap": 5.0}, "s_aux": {"s_aux": cache.new_ones(6)}}.get(extra, {})
     with LargestNewTensor() as watch:
         attention(None, query, cache, cache, mask, **how)

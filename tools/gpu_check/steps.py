@@ -23,13 +23,17 @@ _PYTEST = (
     "no:cacheprovider",
 )
 _NEED_MORE_PACKAGES = ("cli/test_data", "project/test_docs", "hf/test_trainers")  # no GPU test
-_UNDER_SANITIZER = "test_nor_on_a_gpu or (test_table and (triton or cuda) and every and bfloat16)"
+_UNDER_SANITIZER = (
+    "test_nor_on_a_gpu or (test_a_bad_table and not cpu) or "
+    "(test_table and (triton or cuda) and every and bfloat16)"
+)
 _WORKLOADS = ("p3", "gsm8k", "tiny", "one-long", "1k", "4k", "16k")
 # The fused kernels. FlexAttention would compile for each workload, which takes too long.
 _PEERS = (
     *("varattn-cuda", "torch-varlen", "cudnn", "cudnn-repeated", "sdpa-efficient"),
     *("flash-attn-2", "flash-attn-3", "flash-attn-4"),
 )
+_DECODING_PEERS = ("varattn-cuda", "torch-varlen", "flash-attn-2", "flash-attn-3", "sdpa-padded")
 
 
 class Step(NamedTuple):
@@ -70,7 +74,7 @@ def hopper(folder: Path, rehearse: bool) -> Step:
 
 
 def sanitizer(folder: Path, rehearse: bool) -> Step:
-    files = ("tests/backends/test_clamping.py", "tests/backends/test_cases.py")
+    files = (f"tests/backends/test_{name}.py" for name in ("clamping", "cases", "caches"))
     sample = [*_PYTEST, *files, "-k", _UNDER_SANITIZER]
     if rehearse:  # the sanitizer cannot start a program without a GPU driver
         return Step("compute-sanitizer's tests, without it", sample, 150, (" passed",))
@@ -92,6 +96,13 @@ def bench(folder: Path, rehearse: bool) -> Step:
     return Step("Attention", command, 130, ("GPU time",))
 
 
+def decode(folder: Path, rehearse: bool) -> Step:
+    command = [sys.executable, "-m", "varattn", "bench", "--out", str(folder / "decode")]
+    command += ["--peers", *_DECODING_PEERS, "--seconds", "0.01" if rehearse else "0.1"]
+    command += ["--workloads", "decode-one", *["decode-many"] * (not rehearse)]
+    return Step("Decoding", command, 60, ("plain read",) if rehearse else ("GPU time",))
+
+
 def finetune(folder: Path, rehearse: bool) -> Step:
     command = [sys.executable, "-m", "bench.finetune", "--out", str(folder / "finetune.json")]
     return Step("Fine-tuning", command + ["--tiny"] * rehearse, 130, ("Every run agrees",))
@@ -104,6 +115,7 @@ def tiles(folder: Path, rehearse: bool) -> Step:
 
 
 STEPS: dict[str, Callable[[Path, bool], Step]] = {
-    step.__name__: step for step in (tests, sanitizer, bench, finetune, tiles, hopper)
+    step.__name__: step for step in (tests, sanitizer, bench, decode, finetune, tiles, hopper)
 }
-DEFAULT = ("tests", "sanitizer", "bench", "finetune")  # their limits add up to under nine minutes
+# Their limits add up to under ten minutes.
+DEFAULT = ("tests", "sanitizer", "bench", "decode", "finetune")

@@ -76,6 +76,7 @@ def varlen_attention(
     backend: str | None = None,
     parents: Tensor | None = None,
     bidirectional: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
     """Attention over sequences packed end to end, each of which sees only itself.
 
@@ -106,6 +107,8 @@ def varlen_attention(
             what it would get after its ancestors in one long sequence. Each sequence's descendants
             come right after it. Positions then count slots, so `seqused_k` only hides keys.
         bidirectional: (B,) bool. Under `causal`, this sequence also sees its own later tokens.
+        block_table: (B, n). k and v are then (pages, page size, Hkv, D), and row b lists sequence
+            b's pages. It has `seqused_k[b]` keys, or as many as its boundaries give. Forward only.
 
     Returns:
         The output (Tq, H, Dv), or `(out, lse)` with `return_lse`.
@@ -122,6 +125,7 @@ def varlen_attention(
         backend=backend,
         parents=parents,
         bidirectional=bidirectional,
+        block_table=block_table,
     )
     return plan(
         q,

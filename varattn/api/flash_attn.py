@@ -35,9 +35,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Attention over a pack: q (Tq, H, D), and k and v (Tk, Hkv, D). The LSE is (H, Tq)."""
-    if block_table is not None:
-        raise ValueError("block_table is given; it must be None, as varattn has no paged cache")
+    """Attention over a pack: q (Tq, H, D), and k and v (Tk, Hkv, D). The LSE is (H, Tq).
+
+    With `block_table`, k and v are (pages, page size, Hkv, D).
+    """
     require_flag("deterministic", deterministic)
     result = varlen_attention(
         q,
@@ -47,13 +48,14 @@ def flash_attn_varlen_func(
         max_seqlen_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_k=max_seqlen_k,
-        causal=_in_python("causal", causal),
-        window_size=_in_python("window_size", window_size),
-        softmax_scale=_in_python("softmax_scale", softmax_scale),
-        softcap=_in_python("softcap", softcap),
+        causal=in_python("causal", causal),
+        window_size=in_python("window_size", window_size),
+        softmax_scale=in_python("softmax_scale", softmax_scale),
+        softcap=in_python("softcap", softcap),
         alibi_slopes=alibi_slopes,
-        dropout_p=_in_python("dropout_p", dropout_p),
+        dropout_p=in_python("dropout_p", dropout_p),
         return_lse=require_flag("return_attn_probs", return_attn_probs),
+        block_table=block_table,
     )
     return (*result, None) if return_attn_probs else result
 
@@ -182,10 +184,10 @@ def flash_attn_kvpacked_func(
     )  # fmt: skip
 
 
-def _in_python(name: str, value: Any) -> Any:
+def in_python(name: str, value: Any) -> Any:
     """flash-attn takes a tensor or an array wherever it takes a number or a pair of them."""
     if type(value) in (tuple, list):
-        return tuple(_in_python(name, x) for x in value)
+        return tuple(in_python(name, x) for x in value)
     if not isinstance(value, (Tensor, np.ndarray)):
         return value
     if getattr(value, "requires_grad", False) and torch.is_grad_enabled():

@@ -45,13 +45,21 @@ class Sequences:
         if batch.cu_k is not batch.cu_q:
             self.cu_k = read_boundaries("cu_seqlens_k", batch.cu_k)
         self.used_q = _read_used("seqused_q", batch.used_q, self.cu_q)
-        self.used_k = _read_used("seqused_k", batch.used_k, self.cu_k)
+        # In a cache, seqused_k needs no cu_seqlens_k to make room for it.
+        unbounded = batch.block_table is not None and np.array_equal(self.cu_k, self.cu_q)
+        self.used_k = _read_used("seqused_k", batch.used_k, None if unbounded else self.cu_k)
+        self._fitting_cache: tuple[int, ...] | None = None
         self.forest = None
         if batch.parents is not None or batch.bidirectional is not None:
             self.forest = Forest(batch.parents, len(self.cu_q) - 1)
 
     def require_within(self, call: Call) -> None:
         require_within("cu_seqlens", self.cu_q, call.q.shape[0])
+        if call.block_table is not None:
+            if self._fitting_cache != call.k.shape[:2]:
+                _require_within_cache(call, call.block_table, self.spans()[3])
+                self._fitting_cache = call.k.shape[:2]
+            return
         name = "cu_seqlens (also the keys')" if self.cu_k is self.cu_q else "cu_seqlens_k"
         require_within(name, self.cu_k, call.k.shape[0])
 
@@ -68,14 +76,39 @@ def read_sequences(call: Call) -> Sequences:
     return sequences
 
 
-def _read_used(name: str, seqused: Tensor | None, cu: Indices) -> Indices | None:
+def _read_used(name: str, seqused: Tensor | None, cu: Indices | None) -> Indices | None:
     if seqused is None:
         return None
-    used, slots = seqused.cpu().numpy().astype(np.int64, copy=False), cu[1:] - cu[:-1]
+    used = seqused.cpu().numpy().astype(np.int64, copy=False)
+    slots = used if cu is None else cu[1:] - cu[:-1]
     bad = (used < 0) | (used > slots)
     if bad.any():
         at = int(bad.argmax())
-        raise ValueError(
-            f"{name}[{at}] is {used[at]}; it must be from 0 to that sequence's {slots[at]} rows"
-        )
+        limit = "0 or more" if cu is None else f"from 0 to that sequence's {slots[at]} rows"
+        raise ValueError(f"{name}[{at}] is {used[at]}; it must be {limit}")
     return used
+
+
+def _require_within_cache(call: Call, block_table: Tensor, keys: Indices) -> None:
+    """Only the entries that list a page in use are looked at."""
+    (pages, page_size), most = call.k.shape[:2], int(keys.max(initial=0))
+    if most > call.key_slots:
+        raise ValueError(
+            f"sequence {keys.argmax()} has {most} keys; block_table must have room for them, and "
+            f"has {block_table.shape[1]} columns for k's {pages} pages of {page_size} slots"
+        )
+    if not most:
+        return
+    first, last = np.zeros_like(keys), keys - 1
+    if call.slots is not None:
+        first, last = call.slots.cpu().numpy()[np.arange(len(keys)), [first, last]]
+    table = block_table[:, : last.max() // page_size + 1].cpu().numpy()
+    column = np.arange(table.shape[1])
+    in_use = (first[:, None] // page_size <= column) & (column <= last[:, None] // page_size)
+    bad = in_use & (keys[:, None] > 0) & ((table < 0) | (table >= pages))
+    if bad.any():
+        row, at = np.argwhere(bad)[0]
+        raise ValueError(
+            f"block_table[{row}, {at}] is {table[row, at]}; it must be the number of one of k's "
+            f"{pages} pages"
+        )

@@ -10,6 +10,10 @@ UNBOUNDED = 2**31 - 1  # a window side that reaches every key
 MAX_ROWS = 2**31 - 1024  # tokens x group size; the margin keeps a tile's overhang inside int32
 MAX_KERNEL_HEAD_SIZE = 256
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+NO_GRADIENT_OVER_A_CACHE = (
+    "varattn has no gradient over a cache (block_table or flash_attn_with_kvcache); call it under "
+    "torch.no_grad(), or pass packed keys and values to varlen_attention"
+)
 LOG2_E = 1.4426950408889634
 
 
@@ -23,11 +27,17 @@ class Batch(NamedTuple):
     # Either of these makes the pack a forest. Its queries' slots end where its keys' do.
     parents: Tensor | None  # (B,)
     bidirectional: Tensor | None  # (B,) bool: no right side bounds this sequence's queries
+    # With a table, k and v are pages. Sequence b then has used_k[b] keys, or else as many as cu_k
+    # gives it. Key j is in its slot slots[b, j], or else in slot j, and slot s is on the page
+    # block_table[b, s // page size].
+    block_table: Tensor | None  # (B, columns)
+    slots: Tensor | None  # (B, most keys), rising
     longest_q: int  # hints; 0 when unknown
     longest_k: int
     left: int  # the window's sides, from 0 to UNBOUNDED
     right: int
     backend: str | None
+    splits: int  # the most that decoding makes of one sequence's keys; 0 for the default
 
 
 class Call(NamedTuple):
@@ -38,14 +48,16 @@ class Call(NamedTuple):
     """
 
     q: Tensor  # (Tq, H, D)
-    k: Tensor  # (Tk, Hkv, D)
-    v: Tensor  # (Tk, Hkv, Dv)
+    k: Tensor  # (Tk, Hkv, D), or with a block table (pages, page size, Hkv, D)
+    v: Tensor  # the same with Dv
     cu_q: Tensor
     cu_k: Tensor
     used_q: Tensor | None
     used_k: Tensor | None
     parents: Tensor | None
     bidirectional: Tensor | None
+    block_table: Tensor | None
+    slots: Tensor | None
     slopes: Tensor | None  # (H,) or (B, H)
     sinks: Tensor | None  # (H,)
     seed: Tensor | None  # (1,) int64, present when dropout_p > 0
@@ -57,6 +69,20 @@ class Call(NamedTuple):
     softcap: float
     dropout_p: float
     backend: str | None
+    splits: int
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[-2]
+
+    @property
+    def key_slots(self) -> int:
+        """The rows of a pack's keys, or the most keys that a sequence can have in a cache."""
+        if self.block_table is None:
+            return self.k.shape[0]
+        pages, page_size = self.k.shape[:2]
+        room = self.block_table.shape[1] * page_size if pages else 0
+        return room if self.slots is None or not room else self.slots.shape[1]
 
     @property
     def is_forest(self) -> bool:
@@ -70,7 +96,7 @@ class Call(NamedTuple):
     @property
     def group(self) -> int:
         """Query heads for each key head."""
-        return self.q.shape[1] // self.k.shape[1]
+        return self.q.shape[1] // self.k.shape[-2]
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -82,7 +108,7 @@ class Call(NamedTuple):
         cu_q = change(self.cu_q)
         cu_k = cu_q if self.cu_k is self.cu_q else change(self.cu_k)
         changed: dict[str, Any] = {"cu_q": cu_q, "cu_k": cu_k}
-        for name in ("used_q", "used_k", "parents", "bidirectional"):
+        for name in ("used_q", "used_k", "parents", "bidirectional", "block_table", "slots"):
             if getattr(self, name) is not None:
                 changed[name] = change(getattr(self, name))
         return self._replace(**changed)
@@ -146,7 +172,7 @@ class Allocator:
     """Allocates the results of calls with one call's shapes, on the device of the q it is given."""
 
     def __init__(self, call: Call) -> None:
-        (queries, heads, size), (keys, kv_heads, value_size) = call.q.shape, call.v.shape
+        (queries, heads, size), (keys, *_, kv_heads, value_size) = call.q.shape, call.v.shape
         self._sizes = (queries, keys, heads, kv_heads, heads // kv_heads, size, value_size)
         self._sum_dtype = call.sum_dtype
 
@@ -177,7 +203,14 @@ BackwardPass = Callable[[Call, Upstream, Gradients], None]
 
 def check_sizes(call: Call) -> None:
     """The checks left until a launch: while torch.compile traces, these numbers may be unknown."""
-    (tokens, heads, _), (keys, kv_heads, _) = call.q.shape, call.k.shape
+    (tokens, heads, _), (keys, *_, kv_heads, _) = call.q.shape, call.k.shape
+    if call.block_table is not None:
+        columns, page_size = call.block_table.shape[1], call.k.shape[1]
+        if max(keys, max(columns, 1) * page_size) > MAX_ROWS:
+            raise ValueError(
+                f"k has {keys} pages, and block_table gives a sequence {columns} of {page_size} "
+                f"slots; the pages, and a sequence's slots, must each be at most {MAX_ROWS}"
+            )
     if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
         raise ValueError(
             f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
@@ -204,7 +237,7 @@ def past_kernel_limits(call: Call) -> str | None:
     """Why no hand-written kernel takes this call, and the cure; None if they do."""
     if call.q.dtype not in KERNEL_DTYPES:
         return f"it has no {call.q.dtype} kernel; use float32, bfloat16 or float16"
-    size = max(call.q.shape[2], call.v.shape[2])
+    size = max(call.q.shape[2], call.v.shape[-1])
     if size > MAX_KERNEL_HEAD_SIZE:
         return f"the head size is {size}; use heads of at most {MAX_KERNEL_HEAD_SIZE}"
     return None

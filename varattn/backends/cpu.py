@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from varattn.backends import decoding
 from varattn.backends.call import (
     BackwardPass,
     Call,
@@ -33,11 +34,11 @@ def why_not(call: Call) -> str | None:
 
 
 def prepare_forward(call: Call) -> ForwardPass:
-    return functools.partial(_forward, ParamsBuilder())
+    return functools.partial(_forward, ParamsBuilder(decoding.most_rows(call)))
 
 
 def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
-    return functools.partial(_backward, ParamsBuilder())
+    return functools.partial(_backward, ParamsBuilder(decoding.most_rows(call)))
 
 
 def _forward(build: ParamsBuilder, call: Call, outputs: Outputs) -> None:
@@ -73,7 +74,7 @@ def _extension() -> ModuleType:
 
 def _dense_rows(**tensors: Tensor) -> dict[str, Tensor]:
     return {
-        name: x if x.stride(2) == 1 else x.clone(memory_format=torch.contiguous_format)
+        name: x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
         for name, x in tensors.items()
     }
 

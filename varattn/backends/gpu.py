@@ -16,8 +16,9 @@ def row_strides(*tensors: Tensor) -> tuple[list[tuple[int, int]], bool]:
     """Each tensor's token and head stride after `aligned`, and whether that copies any of them."""
     strides, copies = [], False
     for x in tensors:
-        (_, heads, size), (token_stride, head_stride, stride) = x.shape, x.stride()
-        misaligned = (x.data_ptr() | (token_stride | head_stride) * x.itemsize) % 16
+        (heads, size), every = x.shape[-2:], x.stride()  # a cache's first is its pages'
+        token_stride, head_stride, stride = every[-3:]
+        misaligned = (x.data_ptr() | (every[0] | token_stride | head_stride) * x.itemsize) % 16
         if stride != 1 or (misaligned and size * x.itemsize % 16 == 0):
             token_stride, head_stride, copies = heads * size, size, True
         strides.append((token_stride, head_stride))
@@ -43,7 +44,7 @@ def programs(rows: int, rows_a_tile: int, call: Call, most: int = MOST_BLOCKS) -
 
     Each sequence may end in a partial tile, and so may the unused rows at either end of the pack.
     """
-    count = (rows // rows_a_tile + call.cu_q.numel() + 1) * call.k.shape[1] if rows else 0
+    count = (rows // rows_a_tile + call.cu_q.numel() + 1) * call.k.shape[-2] if rows else 0
     if count > most:
         raise ValueError(
             f"the pack needs {count} programs, (tiles + sequences) x key heads; on this GPU "

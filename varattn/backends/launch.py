@@ -10,6 +10,7 @@ from torch.backends.cuda import matmul
 from varattn import backends
 from varattn.backends.call import (
     LOG2_E,
+    NO_GRADIENT_OVER_A_CACHE,
     TENSOR_FIELDS,
     UNBOUNDED,
     Allocator,
@@ -38,7 +39,7 @@ def make_ready(key: Hashable, call: Call, default_backend: str) -> "Launch":
     check_sizes(call)
     q, v = call.q, call.v
     kind = (
-        q.device, q.dtype, q.shape[1:], v.shape[1:], call.backend, default_backend,
+        q.device, q.dtype, q.shape[1:], v.shape[-2:], v.ndim, call.backend, default_backend,
         q.shape[0] == v.shape[0], call.left == UNBOUNDED, call.right == 0, call.softcap == 0,
         call.slopes is None, call.dropout_p == 0, call.parents is None, call.bidirectional is None,
     )  # fmt: skip
@@ -93,6 +94,8 @@ class Launch:
         *memo: Memo,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of q, k, v and the sinks."""
+        if given.block_table is not None:
+            raise RuntimeError(NO_GRADIENT_OVER_A_CACHE)
         call = _in_units_of_qk(given) if self._rescales else given
         dlse = None if dlse is None else dlse.contiguous()
         q, k, v, out, stats = call.q, call.k, call.v, out.contiguous(), stats.contiguous()

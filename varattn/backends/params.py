@@ -5,7 +5,7 @@ from ctypes import Structure, c_float, c_int, c_longlong, c_uint, c_void_p
 import torch
 from torch import Tensor
 
-from varattn.backends import dropout
+from varattn.backends import decoding, dropout
 from varattn.backends.call import Call
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -23,6 +23,14 @@ class Side(Structure):
     _fields_ = (*_fields(c_void_p, "cu used"), ("tokens", c_int))
 
 
+class Cache(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "table slots"),
+        *_fields(c_int, "columns page_size pages"),
+        *_fields(c_longlong, "k_page_stride v_page_stride"),
+    )
+
+
 class Params(Structure):
     _fields_ = (
         *_fields(c_int, "dtype sequences kv_heads group head_size value_size"),
@@ -38,13 +46,17 @@ class Params(Structure):
         *_fields(c_void_p, "lse row_max log_sum"),
         *_fields(Rows, "dout dq dk dv dk_sum dv_sum"),
         *_fields(c_void_p, "dlse delta parents bidirectional"),
+        ("cache", Cache),
+        *_fields(c_int, "decode_rows most_splits"),
+        ("partials", Rows),
     )
 
 
 class ParamsBuilder:
     """Builds the Params of calls that differ only in their tensors' addresses."""
 
-    def __init__(self) -> None:
+    def __init__(self, decode_rows: int = 0) -> None:
+        self._decode_rows = decode_rows
         self._template: Params | None = None
 
     def __call__(
@@ -52,7 +64,7 @@ class ParamsBuilder:
     ) -> Params:
         """`rows` and `arrays` go to the fields of their names. The result keeps them alive."""
         if self._template is None:
-            self._template = _without_addresses(call, rows)
+            self._template = _without_addresses(call, rows, self._decode_rows)
         params = Params.from_buffer_copy(self._template)
         for name, x in rows.items():
             getattr(params, name).data = x.data_ptr()
@@ -78,12 +90,21 @@ class ParamsBuilder:
         if call.bidirectional is not None:
             params.tensors.append(flags := call.bidirectional.contiguous())
             params.bidirectional = flags.data_ptr()
+        if call.block_table is not None:
+            params.tensors.append(table := _int32(call.block_table))
+            params.cache.table = table.data_ptr() or params.queries.cu  # not null, even if empty
+        if call.slots is not None:
+            params.tensors.append(slots := _int32(call.slots))
+            params.cache.slots = slots.data_ptr()
         return params
 
 
-def _without_addresses(call: Call, rows: dict[str, Tensor]) -> Params:
-    queries, heads, head_size = rows["q"].shape
-    keys, kv_heads, value_size = rows["v"].shape
+def _without_addresses(call: Call, rows: dict[str, Tensor], decode_rows: int) -> Params:
+    (queries, heads, head_size), k, v = rows["q"].shape, rows["k"], rows["v"]
+    (kv_heads, value_size), cache = v.shape[-2:], Cache()
+    if call.block_table is not None:
+        sizes = (call.block_table.shape[1], k.shape[1], k.shape[0])
+        cache = Cache(None, None, *sizes, k.stride(0), v.stride(0))
     return Params(
         dtype=_DTYPE_CODES[call.q.dtype],
         sequences=call.cu_q.shape[0] - 1,
@@ -92,7 +113,7 @@ def _without_addresses(call: Call, rows: dict[str, Tensor]) -> Params:
         head_size=head_size,
         value_size=value_size,
         queries=(None, None, queries),
-        keys=(None, None, keys),
+        keys=(None, None, call.key_slots),
         left=call.left,
         right=call.right,
         scale=call.scale,
@@ -100,7 +121,10 @@ def _without_addresses(call: Call, rows: dict[str, Tensor]) -> Params:
         slopes_stride=call.slopes_stride,
         drop_below=dropout.threshold(call.dropout_p),
         kept_scale=1 / (1 - call.dropout_p),
-        **{name: (None, *x.stride()[:2]) for name, x in rows.items()},
+        cache=cache,
+        decode_rows=decode_rows,
+        most_splits=decoding.most_splits(call) if decode_rows else 0,
+        **{name: (None, *x.stride()[-3:-1]) for name, x in rows.items()},
     )
 
 

@@ -16,6 +16,7 @@ def draw_lengths(name: str, count: int, seed: int = 0) -> list[int]:
 
 _EQUAL = {"512": 512, "1k": 1024, "2k": 2048, "4k": 4096, "8k": 8192, "16k": 16384}
 NAMES = (*FITS, "tiny", "one-long", *_EQUAL)
+DECODING = ("decode-many", "decode-one")
 
 
 def lengths_of(name: str, on_gpu: bool) -> list[int]:
@@ -29,6 +30,15 @@ def lengths_of(name: str, on_gpu: bool) -> list[int]:
         short = draw_lengths("gsm8k", 12 * size)
         return [*short[: 6 * size], 2048 * size, *short[6 * size :]]
     return [_EQUAL[name]] * max(1, 4096 * size // _EQUAL[name])
+
+
+def cached_lengths_of(name: str, on_gpu: bool) -> list[int]:
+    """The keys of each sequence in a step of decoding."""
+    if name == "decode-one":
+        return [32768 if on_gpu else 8192]
+    if on_gpu:
+        return np.random.RandomState(0).randint(3584, 4608, 64).tolist()
+    return [8 * length for length in draw_lengths("p3", 16)]
 
 
 def built_in_texts(count: int) -> list[str]:

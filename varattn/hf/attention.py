@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from varattn import internals, tracing
-from varattn.hf import batches, model_table, screening
+from varattn.hf import batches, continuous, model_table, screening, steps
 from varattn.hf.closures import mask_function_of
 from varattn.hf.dense import Scores, dense_attention
 from varattn.hf.describe import described
@@ -20,6 +20,7 @@ _KNOWN_TENSORS = frozenset(
     {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
     | {"cache_position", "seq_idx", "num_items_in_batch", "labels", "shift_labels"}
     | {"logits_to_keep", "input_ids", "token_type_ids", "mm_token_type_ids"}
+    | {"logits_indices", "logits_processor_args"}
 )
 
 
@@ -40,6 +41,9 @@ def attention(
     """From (B, H, Q, D) queries and (B, Hkv, K, D) keys and values, the (B, Q, H, Dv) output."""
     config = getattr(module, "config", None)
     _refuse_unhandled(config, kwargs)
+    is_continuous = continuous.KEYWORD in kwargs or batches.is_continuous()
+    if is_continuous:
+        key, value = continuous.with_cached_keys(module, key, value, kwargs)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # after a float32 norm or rotation
         query, key = query.to(value.dtype), key.to(value.dtype)
     query, key, value = _broadcast(query, key, value)
@@ -54,26 +58,32 @@ def attention(
         causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
         window = kwargs.get("sliding_window")
         mask = _implied_mask(config, batch, queries, keys, query.device, causal, window)
-    elif mask is None:
+    if is_continuous:
+        return continuous.attention(query, key, value, mask, scores, kwargs), None
+    if mask is None:
         packable = queries > 1 and (
             model_table.may_be_packed(config)
             or (_is_causal(module, queries, keys, kwargs) and model_table.is_text(config))
         )
         seen = _own_mask(attention_mask, query, documents_in(kwargs) if packable else Documents())
-        return dense_attention(query, key, value, seen, scores), None
+        return _under_a_full_mask(query, key, value, seen, scores), None
     if (mask.batch != batch and mask.batch != 1) or mask.queries != queries or mask.keys != keys:
         raise ValueError(
             f"the attention mask is for {mask.batch} rows of {mask.queries} queries and "
             f"{mask.keys} keys; this layer has {batch} of {queries} and {keys}"
         )
     if mask.build is None:
-        return dense_attention(query, key, value, None, scores), None
+        return _under_a_full_mask(query, key, value, None, scores), None
 
     dense = position_bias is not None or queries == 1 or mask.batch != batch
     how = way.plan(mask, kwargs, query.device, dense)
     if isinstance(how, Dense):
-        return dense_attention(query, key, value, how.seen, scores), None
+        return _under_a_full_mask(query, key, value, how.seen, scores), None
     return _packed(query, key, value, mask, how, scores), None
+
+
+def _under_a_full_mask(*arguments: Any) -> Tensor:
+    return (steps.decode if steps.can_decode(*arguments) else dense_attention)(*arguments)
 
 
 def _implied_mask(
@@ -89,7 +99,7 @@ def _implied_mask(
     shape = (batch, queries, keys, device)
     # A recomputed layer cannot find the shared mask, and selective checkpointing, which is a
     # dispatch mode, needs it to run the same ops as before. Traced code can share nothing.
-    masks = {} if tracing.needs_dispatcher() else batches.implied_masks()
+    masks = {} if tracing.needs_dispatcher() else batches.shared_by_layers()
     key = (id(config), *shape, causal, window)
     if key not in masks:
         function = mask_function_of(causal, window)

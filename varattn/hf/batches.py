@@ -11,11 +11,11 @@ from torch import Tensor
 
 from varattn import tracing
 from varattn.backends.boundaries import may_read
-from varattn.hf import NAME, adapters, completing, model_table, screening, telling
+from varattn.hf import NAME, adapters, completing, continuous, model_table, screening, telling
 from varattn.hf.boundaries import padded_boundaries
 from varattn.hf.documents import Documents, documents_in
 from varattn.hf.inputs import Inputs, cache_in, tokens_in
-from varattn.hf.mask import Mask, PackedRow
+from varattn.hf.mask import PackedRow
 from varattn.hf.mode import mode
 
 PACKER = "_varattn_packer"  # the attribute that `autopack` gives each of a model's parts
@@ -30,7 +30,8 @@ class Batch:
     inputs: Inputs | None = None  # None unless it is text
     filler: Tensor | None = None  # an all-ones attention_mask that we added
     refusal: str | None = None  # why it cannot be packed
-    implied_masks: dict[Any, Mask] = dataclasses.field(default_factory=dict)
+    is_continuous: bool = False  # continuous batching made it
+    shared_by_layers: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     # What autopack notes. Its own modules explain the types that it sets.
     row: PackedRow | None = None  # what this model, or one around it, is running instead
@@ -91,10 +92,16 @@ def has_a_cache() -> bool:
     return noted is not None and noted.has_a_cache
 
 
-def implied_masks() -> dict[Any, Mask]:
-    """Where this forward pass keeps the masks of layers that are given none."""
+def is_continuous() -> bool:
+    """Whether continuous batching made the running batch."""
     noted = innermost()
-    return {} if noted is None else noted.implied_masks
+    return noted is not None and noted.is_continuous
+
+
+def shared_by_layers() -> dict[Any, Any]:
+    """Where this forward pass keeps the masks and plans that no mask of its own can carry."""
+    noted = innermost()
+    return {} if noted is None else noted.shared_by_layers
 
 
 def is_watched(module: Any) -> bool:
@@ -144,6 +151,9 @@ def _enter(
     noted = _running.innermost.batch = Batch(module, model, outer, cache_in(given) is not None)
     if outer is not None and outer.row is not None:  # the padded batch has been screened
         noted.row = outer.row
+        return args, kwargs
+    if continuous.KEYWORD in given or (outer is not None and outer.is_continuous):
+        noted.is_continuous = True
         return args, kwargs
     if outer is not None:
         noted.refusal = None if outer.saw_documents else outer.refusal  # as in multiple choice

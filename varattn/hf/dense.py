@@ -1,4 +1,4 @@
-"""Attention under a mask given in full. It is exact, and serves decoding steps too."""
+"""Attention under a mask given in full. It is exact, and takes what the kernels cannot."""
 
 from typing import NamedTuple
 

@@ -33,12 +33,13 @@ def describe_mask(
             f"({batch_size}, tokens), or 4-D"
         )
     shape, device = (batch_size, q_length, kv_length), torch.device(device)
-    if q_length == 1:
-        # A decoding step goes to SDPA. An additive mask spares it a conversion in every layer.
+    if batches.is_continuous():  # only its pattern is read
+        mask = described(*shape, device, **kwargs)
+    elif q_length == 1:
+        # A step's mask is small, and a plain tensor can be an input of a CUDA graph.
         seen = _build(*shape, attention_mask=attention_mask, device=device, **kwargs)
         if seen is not None:
-            dtype = kwargs.get("dtype", torch.float32)
-            return torch.where(seen, seen.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+            return seen
         mask = Mask(*shape, device, 0, None, None)
     else:
         mask = described(*shape, device, attention_mask=attention_mask, **kwargs)

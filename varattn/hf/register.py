@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from transformers import masking_utils, modeling_utils
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from varattn.hf import NAME, adapters, batches, screening
 from varattn.hf.attention import attention
 from varattn.hf.describe import describe_mask
 
 _check_choice = modeling_utils.PreTrainedModel.get_correct_attn_implementation
+_switch_for_batching = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
 
 @functools.wraps(_check_choice)
@@ -28,6 +30,13 @@ def _check_choice_and_watch(model: Any, *args: Any, **kwargs: Any) -> str:
     return choice
 
 
+@functools.wraps(_switch_for_batching)
+def _keep_ours_for_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Continuous batching would switch to flash-attn, or refuse a name that it does not know."""
+    if model.config._attn_implementation != NAME:
+        _switch_for_batching(manager, model, *args, **kwargs)
+
+
 def _watch_wrapper(parent: Any, name: str, child: Any) -> None:
     """torch calls this whenever a module is given a child, as a new PEFT wrapper is."""
     if (
@@ -43,4 +52,5 @@ def _watch_wrapper(parent: Any, name: str, child: Any) -> None:
 modeling_utils.AttentionInterface.register(NAME, attention)
 masking_utils.AttentionMaskInterface.register(NAME, describe_mask)
 modeling_utils.PreTrainedModel.get_correct_attn_implementation = _check_choice_and_watch
+ContinuousBatchingManager.switch_to_cb_friendly_attn = _keep_ours_for_batching
 torch.nn.modules.module.register_module_module_registration_hook(_watch_wrapper)

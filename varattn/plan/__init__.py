@@ -41,19 +41,27 @@ class Plan:
         backend: str | None = None,
         parents: Tensor | None = None,
         bidirectional: Tensor | None = None,
+        block_table: Tensor | None = None,
     ) -> None:
         self._batch = batch = describe_batch(
             cu_seqlens, max_seqlen, cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, causal,
-            window_size, backend, parents, bidirectional,
+            window_size, backend, parents, bidirectional, block_table,
         )  # fmt: skip
         self._has_more_indices = not (
-            batch.cu_k is cu_seqlens and seqused_q is seqused_k is parents is bidirectional is None
+            batch.cu_k is cu_seqlens
+            and seqused_q is seqused_k is parents is bidirectional is block_table is None
         )
         # Traced code leaves these to the op. A plan made there sets them at its first eager call.
         self._settings: tuple[Any, ...] | None = None
         self._boundaries: CheckedBoundaries | None = None
         if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
             self._read_environment()
+
+    def _refine_cache(self, slots: Tensor | None, splits: int = 0) -> None:
+        """Sets the fields of a Batch that have no public keyword."""
+        self._batch = self._batch._replace(slots=slots, splits=splits)
+        if self._settings is not None:
+            self._settings = (self._settings[0], self._batch[INDEX_FIELDS:])
 
     def _make_forest(self, parents: Tensor, bidirectional: Tensor | None) -> None:
         """Unlike the public keywords, this lets the keys have boundaries of their own."""
@@ -108,8 +116,7 @@ class Plan:
     ) -> tuple[Call, AnyLaunch] | None:
         """One layer's checked arguments and their launch; None if the dispatcher must run them."""
         batch = self._batch
-        cu_q, cu_k, used_q, used_k, parents, bidirectional, _, _, _, _, _ = batch
-        indices = (cu_q, cu_k, used_q, used_k, parents, bidirectional)
+        cu_q, indices = batch.cu_q, batch[:INDEX_FIELDS]
         if tracing.needs_dispatcher(q, k, v, slopes, sinks, *indices):
             return None
         if q is None or k is None or v is None or cu_q.is_meta:

@@ -14,7 +14,7 @@ class CheckedBoundaries:
 
     def __init__(self, batch: Batch) -> None:
         cu_k = None if batch.cu_k is batch.cu_q else batch.cu_k
-        tensors = (batch.cu_q, cu_k, batch.used_q, batch.used_k, batch.parents)
+        tensors = (batch.cu_q, cu_k, batch.used_q, batch.used_k, batch.parents, batch.block_table)
         self._tensors = [x for x in tensors if x is not None]
         self._sequences, self._contents = Sequences(batch), self._read()
 

@@ -73,8 +73,7 @@ def require_matching(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
             "Cast them, or call under torch.autocast, which casts all but float64"
         )
     _, heads, size = q.shape
-    keys, kv_heads, key_size = k.shape
-    values, value_heads, value_size = v.shape
+    (kv_heads, key_size), value_size = k.shape[-2:], v.shape[-1]
     if heads == 0 or kv_heads == 0 or heads % kv_heads:
         raise ValueError(
             f"q has {heads} heads and k has {kv_heads}; q's must be a positive multiple of k's"
@@ -83,9 +82,10 @@ def require_matching(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
         raise ValueError(f"q and v have head sizes {size} and {value_size}; both must be positive")
     if key_size != size:
         raise ValueError(f"k has head size {key_size}; it must be q's, {size}")
-    if values != keys or value_heads != kv_heads:
+    if v.shape[:-1] != k.shape[:-1]:
+        keys = f"{k.shape[0]} tokens" if k.ndim == 3 else f"{k.shape[0]} x {k.shape[1]} slots"
         raise ValueError(
-            f"v has shape {tuple(v.shape)}; it must have k's {keys} tokens and {kv_heads} heads"
+            f"v has shape {tuple(v.shape)}; it must have k's {keys} and {kv_heads} heads"
         )
     return heads, size
 
@@ -97,6 +97,7 @@ def require_indices(
     seqused_k: Any,
     parents: Any,
     bidirectional: Any,
+    block_table: Any,
 ) -> None:
     """Check the tensors that describe the sequences, of which only the first must be given."""
     _require_index_vector("cu_seqlens", cu_seqlens)
@@ -110,6 +111,25 @@ def require_indices(
         _require_like_cu_seqlens("parents", parents, cu_seqlens, 1)
     if bidirectional is not None:
         _require_like_cu_seqlens("bidirectional", bidirectional, cu_seqlens, 1, (torch.bool,))
+    if block_table is not None:
+        require_tensor("block_table", block_table, "sequences", "pages")
+        require_for_each_sequence("block_table", block_table, cu_seqlens.shape[0] - 1)
+        require_device("block_table", block_table, "cu_seqlens", cu_seqlens.device)
+        if parents is not None or bidirectional is not None:
+            raise ValueError(
+                "block_table does not combine with parents or bidirectional; let the sequences' "
+                "rows of the table name the same pages for a prefix that they share"
+            )
+
+
+def require_for_each_sequence(name: str, value: Tensor, sequences: int) -> None:
+    """Raise unless it holds integers, and has an entry or a row for each sequence."""
+    _require_dtype(name, value, _INDEX_DTYPES)
+    if value.shape[0] != sequences:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}; its first dimension must be the number of "
+            f"sequences, {sequences}"
+        )
 
 
 def require_fit_for_a_forest(own_key_boundaries: bool, bidirectional: bool, right: int) -> None:
@@ -133,6 +153,11 @@ def _require_index_vector(name: str, value: Any, dtypes: Dtypes = _INDEX_DTYPES)
         or value.layout is not torch.strided
     ):
         require_tensor(name, value, "entries")
+    if value.dtype not in dtypes:
+        _require_dtype(name, value, dtypes)
+
+
+def _require_dtype(name: str, value: Tensor, dtypes: Dtypes) -> None:
     if value.dtype not in dtypes:
         wanted = " or ".join(str(dtype) for dtype in dtypes)
         raise TypeError(f"{name} is {value.dtype}; it must be {wanted}")

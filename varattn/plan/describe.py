@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.backends.call import KERNEL_DTYPES, Batch, Call
+from varattn.backends.call import INDEX_FIELDS, KERNEL_DTYPES, Batch, Call
 from varattn.plan import checks
+
+_PACK = ("tokens", "heads", "head size")
+_PAGES = ("pages", "page size", "heads", "head size")
 
 
 def describe_batch(
@@ -21,9 +24,12 @@ def describe_batch(
     backend: str | None = None,
     parents: Tensor | None = None,
     bidirectional: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Batch:
     """Check the arguments of `Plan`."""
-    checks.require_indices(cu_seqlens, cu_seqlens_k, seqused_q, seqused_k, parents, bidirectional)
+    checks.require_indices(
+        cu_seqlens, cu_seqlens_k, seqused_q, seqused_k, parents, bidirectional, block_table
+    )
     left, right = checks.window(window_size)
     if checks.require_flag("causal", causal):
         right = 0
@@ -36,8 +42,8 @@ def describe_batch(
     if parents is not None or bidirectional is not None:
         checks.require_fit_for_a_forest(cu_k is not cu_seqlens, bidirectional is not None, right)
     return Batch(
-        cu_seqlens, cu_k, seqused_q, seqused_k, parents, bidirectional,
-        longest_q, longest_k, left, right, backend,
+        cu_seqlens, cu_k, seqused_q, seqused_k, parents, bidirectional, block_table, None,
+        longest_q, longest_k, left, right, backend, 0,
     )  # fmt: skip
 
 
@@ -54,15 +60,17 @@ def describe_call(
     return_lse: bool = False,
 ) -> Call:
     """Check the arguments of one layer, apply autocast and draw the dropout seed."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
+    cu_q, cu_k, used_q, used_k, parents, bidirectional, block_table, slots = batch[:INDEX_FIELDS]
+    longest_q, longest_k, left, right, backend, splits = batch[INDEX_FIELDS:]
+    kv_dims = _PACK if block_table is None else _PAGES
+    for name, x, dims in (("q", q, _PACK), ("k", k, kv_dims), ("v", v, kv_dims)):
         # A quick look first, as a call costs more than most tensors need.
-        if type(x) is not Tensor or x.ndim != 3 or x.is_nested or x.layout is not torch.strided:
-            checks.require_tensor(name, x, "tokens", "heads", "head size")
-    cu_q, cu_k, used_q, used_k, parents, bidirectional = batch[:6]
-    longest_q, longest_k, left, right, backend = batch[6:]
+        plain = type(x) is Tensor and not x.is_nested and x.layout is torch.strided
+        if not plain or x.ndim != len(dims):
+            checks.require_tensor(name, x, *dims)
     # The batch's own check may be out of date: a tensor can be resized in place.
     own_cu_k = None if cu_k is cu_q else cu_k
-    checks.require_indices(cu_q, own_cu_k, used_q, used_k, parents, bidirectional)
+    checks.require_indices(cu_q, own_cu_k, used_q, used_k, parents, bidirectional, block_table)
     device = q.device
     for name, x in (("k", k), ("v", v), ("cu_seqlens", cu_q)):
         if x.device != device:
@@ -88,14 +96,19 @@ def describe_call(
         raise ValueError(f"dropout_p is {dropout_p}; it must be at least 0 and less than 1")
     seed = draw_seed(device) if dropout_p > 0 else None
     return Call(
-        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, slopes, sinks, seed,
-        longest_q, longest_k, left, right, scale, softcap, dropout_p, backend,
+        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, block_table, slots,
+        slopes, sinks, seed,
+        longest_q, longest_k, left, right, scale, softcap, dropout_p, backend, splits,
     )  # fmt: skip
 
 
 def autocast(device_type: str, q: Tensor, k: Tensor, v: Tensor) -> Any:
-    """Cast to autocast's dtype as SDPA does, which leaves float64 alone."""
-    dtype = torch.get_autocast_dtype(device_type)
+    """Cast to autocast's dtype as SDPA does, which leaves float64 alone.
+
+    A cache is read in place, so there q takes the cache's dtype.
+    """
+    in_place = k.ndim == 4 and k.dtype == v.dtype and k.dtype in KERNEL_DTYPES
+    dtype = k.dtype if in_place else torch.get_autocast_dtype(device_type)
     if dtype == q.dtype == k.dtype == v.dtype:
         return q, k, v
     return [x.to(dtype) if x.dtype in KERNEL_DTYPES else x for x in (q, k, v)]

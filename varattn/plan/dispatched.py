@@ -28,18 +28,22 @@ class DispatchedVarlenAttention(torch.autograd.Function):
         used_k: Tensor | None,
         parents: Tensor | None,
         bidirectional: Tensor | None,
+        block_table: Tensor | None,
+        slots: Tensor | None,
         batch_scalars: tuple[Any, ...],
         numbers: tuple[Any, ...],
     ) -> Tensor | tuple[Tensor, Tensor]:
         cu_k = cu_q if cu_k is None else cu_k
-        batch = Batch(cu_q, cu_k, used_q, used_k, parents, bidirectional, *batch_scalars)
+        batch = Batch(
+            cu_q, cu_k, used_q, used_k, parents, bidirectional, block_table, slots, *batch_scalars
+        )
         call = describe_call(batch, q, k, v, slopes, sinks, *numbers)
         out, lse = ops.run_and_save(ctx, call, None)
         return (out, lse) if numbers[-1] else out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        return *ops.gradients(ctx, dout, dlse), *[None] * 9
+        return *ops.gradients(ctx, dout, dlse), *[None] * 11
 
 
 def attend(

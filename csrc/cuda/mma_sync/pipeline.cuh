@@ -9,16 +9,16 @@ namespace varattn {
 template <int Width, int Group, int At>
 class Stream {
   using Threads = Share<StepTile<Width>, kThreads>;
-  Matrix<Width, Group> rows;
+  Source<Width, Group> rows;
   ptx::Copy copies[Threads::kChunks];
 
  public:
   static constexpr int kEnd = At + StepTile<Width>::kBytes;
   static VARATTN_INLINE StepTile<Width> in(Shared stage) { return {stage, At}; }
 
-  VARATTN_INLINE Stream(Matrix<Width, Group> rows) : rows(rows) {}
+  VARATTN_INLINE Stream(Source<Width, Group> rows) : rows(rows) {}
 
-  VARATTN_INLINE void move_to(Matrix<Width, Group> other) { rows.first = other.first; }
+  VARATTN_INLINE void move_to(Source<Width, Group> other) { rows.move_to(other); }
 
   // Rows past the end load the last row again. The mask hides them, so no load needs a predicate.
   VARATTN_INLINE void start(Shared stage, Range wanted) {
@@ -56,7 +56,7 @@ class Pipeline {
   }
 
  public:
-  VARATTN_INLINE Pipeline(Matrix<kHeadSize, Group> a, Matrix<kValueSize, Group> b, Range rows)
+  VARATTN_INLINE Pipeline(Source<kHeadSize, Group> a, Source<kValueSize, Group> b, Range rows)
       : a_stream(a), b_stream(b), ahead(rows) {
     __shared__ __align__(128) char stages[2 * kStageBytes];
     ready = __cvta_generic_to_shared(stages);
@@ -65,7 +65,7 @@ class Pipeline {
   }
 
   // Goes on with other rows of the same tensors, after the last step of those before.
-  VARATTN_INLINE void restart(Matrix<kHeadSize, Group> a, Matrix<kValueSize, Group> b, Range rows) {
+  VARATTN_INLINE void restart(Source<kHeadSize, Group> a, Source<kValueSize, Group> b, Range rows) {
     a_stream.move_to(a), b_stream.move_to(b), ahead = rows;
     fetch();
   }

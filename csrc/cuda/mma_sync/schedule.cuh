@@ -33,17 +33,7 @@ class Tile {
     const Side& side = kByQueries ? p.queries : p.keys;
     kv_head = blockIdx.x % p.kv_heads;
     const int block = blockIdx.x / p.kv_heads;
-    sequence = find_sequence(side, p.sequences, block);
-
-    real = sequence >= 0 && sequence < p.sequences;
-    link = Link::own(sequence);
-    const Range queries = any_slot(p.queries, p.sequences, sequence);
-    const Range keys = any_slot(p.keys, p.sequences, sequence);
-    first_query = queries.begin, first_key = keys.begin;
-    band = !real ? Band{} : kForest ? link.band(p) : band_of(p, sequence);
-    band.left = p.left, band.right = kForest ? band.right : p.right, band.group = kGroup;
-    owned = (kByQueries ? queries : keys).size() * kRowsPerToken;
-    live = kByQueries ? band.queries * kGroup : band.keys;
+    enter(p, find_sequence(side, p.sequences, block));
 
     // Under a causal mask the last rows and the first keys have the most work, and start first.
     const int nth = block - (sequence < 0 ? 0 : first_block(side, sequence));
@@ -55,6 +45,16 @@ class Tile {
     first = start + (warp() + blockIdx.x + blockIdx.x / kWarps) % kWarps * kWarpRows;
     find_columns();
   }
+
+  // The tile of one warp that starts at this row of sequence b.
+  VARATTN_INLINE Tile(const Params& p, int b, int its_kv_head, int first_row) {
+    kv_head = its_kv_head, idle = false, start = first = first_row;
+    enter(p, b);
+    find_columns();
+  }
+
+  // Whether the sequence is left to decode.cu and merge.cu.
+  VARATTN_INLINE bool decodes(const Params& p) const { return real && owned <= p.decode_rows; }
 
   // Moves on to the keys of the next ancestor, or the queries of the next descendant, if any.
   VARATTN_INLINE bool next_relative(const Params& p) {
@@ -108,6 +108,18 @@ class Tile {
     return {rows, first_key, kv_head};
   }
 
+#if VARATTN_CACHED
+  VARATTN_INLINE CachedMatrix keys(const Params& p) const {
+    return {p, p.k, p.cache.k_page_stride, sequence, kv_head};
+  }
+  VARATTN_INLINE CachedMatrix values(const Params& p) const {
+    return {p, p.v, p.cache.v_page_stride, sequence, kv_head};
+  }
+#else
+  VARATTN_INLINE auto keys(const Params& p) const { return key_rows<kHeadSize>(p.k); }
+  VARATTN_INLINE auto values(const Params& p) const { return key_rows<kValueSize>(p.v); }
+#endif
+
   VARATTN_INLINE int query_of(unsigned row) const { return row / kGroup; }
   VARATTN_INLINE int head_of(unsigned row) const { return kv_head * kGroup + row % kGroup; }
 
@@ -124,6 +136,18 @@ class Tile {
   Link link;
   int start;  // the block's first row
   bool real;  // false for unused tokens
+
+  VARATTN_INLINE void enter(const Params& p, int b) {
+    sequence = b, real = b >= 0 && b < p.sequences;
+    link = Link::own(b);
+    const Range queries = any_slot(p.queries, p.sequences, b);
+    const Range keys = any_slot(p.keys, p.sequences, b);
+    first_query = queries.begin, first_key = keys.begin;
+    band = !real ? Band{} : kForest ? link.band(p) : kCached ? cached_band_of(p, b) : band_of(p, b);
+    band.left = p.left, band.right = kForest ? band.right : p.right, band.group = kGroup;
+    owned = (kByQueries ? queries : keys).size() * kRowsPerToken;
+    live = kByQueries ? band.queries * kGroup : band.keys;
+  }
 
   VARATTN_INLINE void find_columns() {
     walk = seen_by_any({start, lesser(start + kBlockRows, live)});

@@ -1,8 +1,8 @@
 // Moves rows between global memory, shared memory and registers, 16 bytes at a time.
 #pragma once
 
+#include "cache.h"
 #include "mma_sync/fragments.cuh"
-#include "mask.h"
 
 namespace varattn {
 
@@ -24,11 +24,38 @@ struct Matrix {
                                       span(r % Group, rows.head_stride));
   }
 
+  VARATTN_INLINE void move_to(const Matrix& other) { first = other.first; }
+
  private:
   static VARATTN_INLINE unsigned long long span(unsigned count, unsigned stride) {
     return static_cast<unsigned long long>(2 * count) * stride * (sizeof(Element) / 2);
   }
 };
+
+// One sequence's keys, or its values, under one key head of a cache.
+struct CachedMatrix {
+  const Params& p;
+  const Rows& rows;
+  const Offset& page_stride;
+  int sequence, head;
+
+  VARATTN_INLINE unsigned short* at(unsigned key, unsigned column) const {
+    const PageSlot found = find_in_cache(p, sequence, key);
+    const Matrix<0, 1> page(rows, 0, head);
+    return page.at(found.slot, column) + found.page * page_stride;
+  }
+
+  VARATTN_INLINE void move_to(const CachedMatrix&) {}  // a cache holds no forest
+};
+
+// What a pipeline's rows come from. The backward never has a cache.
+#if VARATTN_CACHED
+template <int Width, int Group>
+using Source = CachedMatrix;
+#else
+template <int Width, int Group>
+using Source = Matrix<Width, Group>;
+#endif
 
 // Shares a tile's chunks among Threads threads, eight to a row.
 template <class Tile, int Threads>

@@ -8,7 +8,7 @@ namespace varattn {
 constexpr int kHeadSize = VARATTN_HEAD_SIZE, kValueSize = VARATTN_VALUE_SIZE;
 constexpr int kGroup = VARATTN_GROUP;
 constexpr bool kSoftcap = VARATTN_SOFTCAP, kAlibi = VARATTN_ALIBI, kDropout = VARATTN_DROPOUT;
-constexpr bool kForest = VARATTN_FOREST;
+constexpr bool kForest = VARATTN_FOREST, kCached = VARATTN_CACHED;
 
 // A block owns some rows of the score matrix and loops over its columns. The rows are queries
 // and the columns keys, except in the dK/dV kernel, whose matrix is transposed.

@@ -24,7 +24,8 @@ def global_elements(
     require_aligned(addresses, width, f"global {kind}")
     footprint = batch.bounds.check(addresses, width, kind)
     assert footprint is not None  # there is always at least one address
-    batch.counts[kind] += addresses.size * width
+    for name in (kind, f"{kind}s of {width} bytes"):
+        batch.counts[name] += addresses.size * width
     return as_elements(footprint.bytes, width), addresses - footprint.start
 
 

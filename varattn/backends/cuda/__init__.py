@@ -18,7 +18,7 @@ def why_not(call: Call) -> str | None:
     q = call.q
     if reason := why_no_gpu(q):
         return reason
-    size, arch = max(q.shape[2], call.v.shape[2]), arch_of(q)
+    size, arch = max(q.shape[2], call.v.shape[-1]), arch_of(q)
     if q.dtype != torch.float16 and (q.dtype != torch.bfloat16 or arch < 80):
         return (
             f"it has no {q.dtype} kernel for sm_{arch}; use torch.float16"

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from varattn.backends import decoding
 from varattn.backends import gpu as shared
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Gradients, Outputs, Upstream
 from varattn.backends.cuda import compiler, placement
 from varattn.backends.cuda.driver import Gpu
-from varattn.backends.cuda.variants import KERNELS, Tile, Variant
+from varattn.backends.cuda.variants import DECODING_KERNELS, KERNELS, Tile, Variant
 from varattn.backends.params import Params, ParamsBuilder
 
 _FORWARD, _DQ, _DKV = KERNELS
@@ -38,7 +39,13 @@ def why_unusable(x: Tensor) -> str | None:
 
 
 def prepare_forward(call: Call) -> ForwardPass:
-    launch, build = _prepare(gpu_of(call.q), _variant(_FORWARD, call), call), ParamsBuilder()
+    gpu, variant = gpu_of(call.q), _variant(_FORWARD, call)
+    launches = [_prepare(gpu, variant, call)]
+    grids = decoding.grids(call, gpu.multiprocessors, shared.MOST_BLOCKS)
+    if grids is not None:
+        for kernel, grid in zip(DECODING_KERNELS, (grids.splits, grids.merge), strict=True):
+            launches.append(_launcher(gpu, variant._replace(kernel=kernel), grid))
+    build = ParamsBuilder(0 if grids is None else grids.rows)
     copies = _needs_copies(call.q, call.k, call.v)
 
     def forward(call: Call, outputs: Outputs) -> None:
@@ -46,7 +53,11 @@ def prepare_forward(call: Call) -> ForwardPass:
         if copies:
             rows = {name: _readable(x) for name, x in rows.items()}
         rows["out"] = _padded(outputs.out) if copies else outputs.out
-        launch(build(call, outputs.stats, rows, {"lse": outputs.lse}))
+        if grids is not None:
+            rows["partials"] = grids.workspace(rows["out"])
+        params = build(call, outputs.stats, rows, {"lse": outputs.lse})
+        for launch in launches:
+            launch(params)
         if copies:
             _deliver(rows["out"], outputs.out)
 
@@ -82,21 +93,24 @@ def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
 
 
 def _variant(kernel: str, call: Call) -> Variant:
-    head_size, value_size = call.q.shape[2], call.v.shape[2]
+    head_size, value_size = call.q.shape[2], call.v.shape[-1]
     sizes = head_size + -head_size % _CHUNK, value_size + -value_size % _CHUNK
     features = call.softcap > 0, call.slopes is not None, call.seed is not None, call.is_forest
     bfloat = call.q.dtype == torch.bfloat16
-    return Variant(kernel, bfloat, *sizes, call.group, *features)
+    return Variant(kernel, bfloat, *sizes, call.group, *features, call.block_table is not None)
 
 
 def _prepare(gpu: Gpu, variant: Variant, call: Call, splits: int = 1) -> Callable[[Params], None]:
     """Load a kernel and size its grid."""
-    kernel, tile = _loaded(gpu, variant)
     rows = call.k.shape[0] if variant.kernel == _DKV else call.q.shape[0] * variant.group
-    blocks = shared.programs(rows, tile.rows, call)
-    if not blocks:
+    return _launcher(gpu, variant, (shared.programs(rows, variant.tile.rows, call), splits))
+
+
+def _launcher(gpu: Gpu, variant: Variant, grid: tuple[int, int]) -> Callable[[Params], None]:
+    kernel, tile = _loaded(gpu, variant)
+    if not grid[0]:
         return lambda params: None
-    grid, threads = (blocks, splits), 32 * tile.warps
+    threads = 32 * tile.warps
 
     def launch(params: Params) -> None:
         gpu.launch(kernel, grid, threads, placement.current_stream(gpu.index), params)
@@ -134,15 +148,17 @@ def _try_out(gpu: Gpu) -> str | None:
 def _needs_copies(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
     """Whether `_readable` would copy any of them."""
     strides, copies = shared.row_strides(q, k, v, *others)
-    return copies or (q.shape[2] | v.shape[2]) % _CHUNK != 0 or max(map(max, strides)) > _MAX_STRIDE
+    return (
+        copies or (q.shape[2] | v.shape[-1]) % _CHUNK != 0 or max(map(max, strides)) > _MAX_STRIDE
+    )
 
 
 def _readable(x: Tensor) -> Tensor:
     """The kernels move whole 16-byte chunks, so a head that ends inside one gets zeros added."""
-    missing = -x.shape[2] % _CHUNK
+    missing = -x.shape[-1] % _CHUNK
     if missing:
         x = torch.nn.functional.pad(x, (0, missing))
-    return shared.aligned(x if max(x.stride()) <= _MAX_STRIDE else x.contiguous())
+    return shared.aligned(x if max(x.stride()[-3:]) <= _MAX_STRIDE else x.contiguous())
 
 
 def _padded(result: Tensor) -> Tensor:

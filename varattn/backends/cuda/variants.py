@@ -7,6 +7,7 @@ import itertools
 from typing import Any, NamedTuple
 
 KERNELS = ("varattn_fwd", "varattn_bwd_dq", "varattn_bwd_dkv")
+DECODING_KERNELS = ("varattn_decode", "varattn_merge")
 MAX_HEAD_SIZE = 128
 
 
@@ -28,6 +29,8 @@ _TILES = {
     64: (Tile(4, 32, 32), Tile(4, 32, 32), Tile(4, 16, 32)),
     128: (Tile(4, 16, 32), Tile(4, 16, 32), Tile(4, 16, 16)),
 }
+# Decoding has one warp's rows. Short steps let many blocks share a multiprocessor.
+_DECODING_TILE = Tile(1, 16, 16)
 
 
 class Variant(NamedTuple):
@@ -40,9 +43,12 @@ class Variant(NamedTuple):
     alibi: bool = False
     dropout: bool = False
     forest: bool = False
+    cached: bool = False
 
     @property
     def tile(self) -> Tile:
+        if self.kernel in DECODING_KERNELS:
+            return _DECODING_TILE
         size = 64 if max(self.head_size, self.value_size) <= 64 else MAX_HEAD_SIZE
         tile = _TILES[size][KERNELS.index(self.kernel)]
         crowded = self.kernel == "varattn_bwd_dq" and (self.dropout or self.softcap)
@@ -67,7 +73,11 @@ def _print_representatives() -> None:
         "f16_72_40_features": (False, 72, 40, 7, True, True, True, True),
         "bf16_128": (True, 128, 128, 1),
     }
-    for kernel, (name, fields) in itertools.product(KERNELS, shapes.items()):
+    cached = {"f16_128_cached": (False, 128, 128, 4, False, False, False, False, True)}
+    for kernel, (name, fields) in (
+        *itertools.product(KERNELS, shapes.items()),
+        *itertools.product((KERNELS[0], *DECODING_KERNELS), cached.items()),
+    ):
         variant = Variant(kernel, *fields)
         print(f"{kernel}_{name}", variant.source, 80 if variant.bfloat else 75, *variant.macros)
 

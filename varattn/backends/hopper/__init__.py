@@ -21,6 +21,8 @@ def why_not(call: Call) -> str | None:
         return f"this GPU is sm_{arch}; use sm_90 (an H100 or H200), or another backend"
     if q.dtype not in (torch.float16, torch.bfloat16):
         return f"it has no {q.dtype} kernel; use torch.bfloat16 or torch.float16"
+    if call.block_table is not None:
+        return f"it reads no cache{_OTHERWISE}"
     size, value_size = q.shape[2], call.v.shape[2]
     if size not in HEAD_SIZES:
         return f"the head size is {size}, not one of {HEAD_SIZES}{_OTHERWISE}"

@@ -27,7 +27,7 @@ def row_of(call: Call) -> Row | None:
     """The row that would cover this call, if any could."""
     q, k = call.q, call.k
     causal = call.left == UNBOUNDED and call.right == 0 and not call.is_forest
-    if not (causal and len(q) == len(k) and not call.softcap and placement.on_nvidia(q)):
+    if not (causal and k.shape[:-2] == q.shape[:1] and not call.softcap and placement.on_nvidia(q)):
         return None
     dtype = str(q.dtype).removeprefix("torch.")
     return Row(placement.card_name(q), dtype, q.shape[1], k.shape[1], q.shape[2])

@@ -45,7 +45,7 @@ class _Softmax(NamedTuple):
     @staticmethod
     def start(call: Call, rows: tuple[int, ...], sinks: Tensor | None) -> "_Softmax":
         """A sink is its first term."""
-        weighted = call.q.new_zeros(*rows, call.v.shape[2], dtype=call.sum_dtype)
+        weighted = call.q.new_zeros(*rows, call.v.shape[-1], dtype=call.sum_dtype)
         row_max = weighted.new_full((*rows, 1), torch.finfo(call.sum_dtype).min)
         if sinks is None:
             return _Softmax(weighted, row_max, torch.zeros_like(row_max))
@@ -124,7 +124,7 @@ def _add_keys(bucket: Bucket, softmax: _Softmax) -> None:
             tile_sum.mul_(rescale).add_(p.sum(dim=3, keepdim=True))
             if (kept := bucket.kept(rows, keys)) is not None:
                 p *= kept
-            weighted.mul_(rescale).add_(p @ bucket.v[:, :, keys])
+            weighted.mul_(rescale).add_(p @ bucket.tile_of("v", keys))
 
 
 def _finish(bucket: Bucket, softmax: _Softmax, outputs: Outputs) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from varattn.backends import dropout
+from varattn.backends import decoding, dropout
 from varattn.backends.boundaries import Sequences
 from varattn.backends.call import UNBOUNDED, Call
 from varattn.backends.forest import Indices
@@ -25,7 +25,7 @@ class _Side:
 
     def __init__(self, rows: Indices, real: Any, call: Call) -> None:
         device = call.q.device
-        self.kv_heads, self.dtype = call.k.shape[1], call.sum_dtype
+        self.kv_heads, self.dtype = call.kv_heads, call.sum_dtype
         self.length = rows.shape[1]
         self.rows = torch.from_numpy(np.where(real, rows, 0)).to(device)  # (n, L)
         self.padding = torch.from_numpy(~real).to(device)
@@ -33,8 +33,11 @@ class _Side:
 
     def gather(self, packed: Tensor) -> Tensor:
         """(T, Hkv * G, D) to (n, Hkv, L * G, D), with zeros for padding."""
-        rows = packed[self.rows].to(self.dtype).masked_fill_(self.padding[..., None, None], 0)
-        return self.by_row(rows)
+        return self.cleaned(packed[self.rows], slice(None))
+
+    def cleaned(self, rows: Tensor, some: slice) -> Tensor:
+        """`gather`'s result for some of the L, from their rows, which it may overwrite."""
+        return self.by_row(rows.to(self.dtype).masked_fill_(self.padding[:, some, None, None], 0))
 
     def by_row(self, x: Tensor) -> Tensor:
         """(n, L, Hkv * G, D) to (n, Hkv, L * G, D)."""
@@ -72,7 +75,10 @@ class Bucket:
         in_use = query < layout.q_lengths[sequence]
         self.queries = _Side(layout.q_starts[sequence] + query, in_use, call)
         self.q = self.queries.gather(call.q)
-        self.k, self.v = self.keys.gather(call.k), self.keys.gather(call.v)
+        if call.block_table is None:
+            self.k, self.v = self.keys.gather(call.k), self.keys.gather(call.v)
+        else:
+            self._places = _places_in_cache(call, call.block_table, members, self.keys)
 
         position, self.low, self.high = layout.windows(queries, k_lengths)
         self.row_position, self.row_low, self.row_high, self.row_gap = (
@@ -82,6 +88,13 @@ class Bucket:
         if call.slopes is not None:
             slopes = call.slopes.expand(len(layout.q_lengths), -1)[torch.tensor(sequence)]
             self.row_slope = self.queries.by_row(slopes[..., None])
+
+    def tile_of(self, name: str, keys: slice) -> Tensor:
+        """Some keys of "k" or "v". A cache is gathered one tile at a time, never whole."""
+        if self.call.block_table is None:
+            return getattr(self, name)[:, :, keys]
+        page, slot = (x[:, keys] for x in self._places)
+        return self.keys.cleaned(getattr(self.call, name)[page, slot], keys)
 
     def _by_token(self, x: Tensor) -> Tensor:
         """(n, L) to (n, 1, L * G, 1)."""
@@ -109,7 +122,7 @@ class Bucket:
     def logits(self, rows: slice, keys: slice) -> tuple[Tensor, Tensor | None]:
         """The tile's logits in the units of q.k, and the softcap's tanh if there is one."""
         call = self.call
-        x = self.q[:, :, rows] @ self.k[:, :, keys].mT
+        x = self.q[:, :, rows] @ self.tile_of("k", keys).mT
         j = torch.arange(keys.start, keys.stop, device=x.device)
         tanh = None
         if call.softcap:
@@ -135,12 +148,25 @@ class Bucket:
         return kept.to(call.sum_dtype) / (1 - call.dropout_p)
 
 
+def _places_in_cache(
+    call: Call, block_table: Tensor, members: Indices, keys: _Side
+) -> tuple[Tensor, Tensor]:
+    """The page and the slot of each of a bucket's (n, L) keys. Padding gets the first of all."""
+    row, page_size = torch.from_numpy(members).to(block_table.device)[:, None], call.k.shape[1]
+    slot = (
+        keys.rows if call.slots is None else call.slots[row, keys.rows].masked_fill(keys.padding, 0)
+    )
+    return block_table[row, slot // page_size].masked_fill(keys.padding, 0), slot % page_size
+
+
 class Layout:
     """A call's sequences, as arrays with an entry for each."""
 
     def __init__(self, call: Call, sequences: Sequences) -> None:
         self.call, self.forest = call, sequences.forest
         self.q_starts, self.q_lengths, self.k_starts, self.k_lengths = sequences.spans()
+        if call.block_table is not None:
+            self.k_starts = np.zeros_like(self.k_starts)
         self.offsets = self.k_lengths - self.q_lengths  # each first query's position
         self.rights = np.full_like(self.offsets, call.right)
         if self.forest is not None:  # positions count slots, used or not
@@ -156,7 +182,10 @@ class Layout:
         # Two length classes an octave, on each side.
         q_class, k_class = (np.ceil(2 * np.log2(x[live] + 1)) for x in lengths)
         classes = q_class * 64 + k_class
-        width = max(call.q.shape[2], call.v.shape[2])
+        # A sequence that decodes is alone in its bucket, so that no other shapes its products.
+        few = self.q_lengths * call.group <= decoding.most_rows(call)
+        classes = np.where((few & (self.q_lengths < self.k_lengths))[live], -1 - live, classes)
+        width = max(call.q.shape[2], call.v.shape[-1])
         for alike in (live[classes == one] for one in np.unique(classes)):
             queries, keys = (int(x[alike].max()) for x in lengths)
             elements = call.q.shape[1] * max(queries, keys) * max(min(keys, _TILE), width)

@@ -17,9 +17,9 @@ import triton.language as tl
 from varattn import internals
 from varattn.backends.gpu import MOST_BLOCKS
 from varattn.backends.triton.card import Card
-from varattn.backends.triton.kernels import backward, forward
-from varattn.backends.triton.kernels.arguments import Columns, Pack, Rows, Scoring, Variant
-from varattn.backends.triton.shapes import ShapeClass, power_of_two, tiles_for
+from varattn.backends.triton.kernels import backward, decode, forward
+from varattn.backends.triton.kernels.arguments import Cache, Columns, Pack, Rows, Scoring, Variant
+from varattn.backends.triton.shapes import ShapeClass, decode_tile, power_of_two, tiles_for
 from varattn.backends.triton.tiles import LENGTH_CLASSES, Tile, smaller
 
 _INT32, _INT64, _FLOAT = 3, 2**31 + 3, 1.0  # values that Triton does not specialise on
@@ -64,7 +64,20 @@ def compile_ahead(card: Card, shape: ShapeClass, for_backward: bool) -> None:
 @functools.cache
 def forward_kernel(card: Card, shape: ShapeClass, tile: Tile) -> Kernel:
     out, stats = _rows(shape, shape.value_size), _floats(shape)
-    return _fitted(card, forward.varattn_fwd, shape, tile, out, stats, stats)
+    return _fitted(card, forward.varattn_fwd, shape, tile, out, stats, stats, _cache(shape), _INT32)
+
+
+@functools.cache
+def decode_kernels(card: Card, shape: ShapeClass) -> tuple[Kernel, Kernel]:
+    """The kernel that takes the splits, and the one that merges them."""
+    out, stats, tile = _rows(shape, shape.value_size), _floats(shape), decode_tile(shape)
+    own = (Rows(stats, _INT32, _INT32), _cache(shape), _INT32)
+    return (
+        _fitted(card, decode.varattn_decode, shape, tile, *own),
+        _fitted(
+            card, decode.varattn_merge, shape, tile._replace(stages=1), out, stats, stats, *own
+        ),
+    )
 
 
 @functools.cache
@@ -144,6 +157,13 @@ def _rows(shape: ShapeClass, size: int) -> Rows:
     return Rows(_Pointer(shape.dtype, aligned, shape.over_2gb), stride, stride)
 
 
+def _cache(shape: ShapeClass) -> Cache | None:
+    if shape.cache is None:
+        return None
+    table, slots = (x and _Pointer(x, False, shape.over_2gb) for x in shape.cache[:2])
+    return Cache(table, slots, _INT32, _INT32, _INT32, _INT64, _INT64)
+
+
 def _floats(shape: ShapeClass, aligned: bool = True) -> _Pointer:
     return _Pointer(torch.float32, aligned, shape.over_2gb)
 
@@ -159,6 +179,7 @@ def _variant(card: Card, shape: ShapeClass, tile: Tile) -> Variant:
         kv_heads=shape.kv_heads,
         windowed=shape.windowed,
         forest=shape.parents_dtype is not None or shape.bidirectional,
+        one_page=shape.cache is not None and shape.cache.one_page,
         slopes_stride=shape.slopes_stride or 0,
         tf32=shape.tf32,
         rdna3=card.arch.startswith("gfx11"),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.backends import dropout, gpu
+from varattn.backends import decoding, dropout, gpu
 from varattn.backends.call import (
     UNBOUNDED,
     BackwardPass,
@@ -22,7 +22,7 @@ from varattn.backends.call import (
 )
 from varattn.backends.triton import compiler
 from varattn.backends.triton.card import current_card, why_unusable
-from varattn.backends.triton.shapes import ShapeClass, tiles_for
+from varattn.backends.triton.shapes import CacheClass, ShapeClass, tiles_for
 from varattn.backends.triton.tiles import Tiles, length_class
 
 # A tile of keys is heavy if more queries see it than both 1/48 of the pack's and 256.
@@ -60,8 +60,12 @@ class _Pass:
     """What both passes work out once. The tile tuner gives `tiles`; otherwise the table does."""
 
     def __init__(self, call: Call, upstream: Upstream | None, tiles: Tiles | None) -> None:
-        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, slopes, sinks, seed, *_ = call
-        (queries, heads, head_size), (keys, kv_heads, value_size) = q.shape, v.shape
+        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, table, slots, *rest = call
+        (queries, heads, head_size), (kv_heads, value_size) = q.shape, v.shape[-2:]
+        (slopes, sinks, seed, *_), keys, cache = rest, call.key_slots, None
+        if table is not None:
+            slots_dtype = None if slots is None else slots.dtype
+            cache = CacheClass(table.dtype, slots_dtype, one_page=table.shape[1] == 1)
         self.card = card = current_card()
         self.group, sequences = heads // kv_heads, cu_q.numel() - 1
         self.stream = functools.partial(card.driver.get_current_stream, card.device)
@@ -95,6 +99,7 @@ class _Pass:
             ),
             parents_dtype=None if parents is None else parents.dtype,
             bidirectional=bidirectional is not None,
+            cache=cache,
             windowed=call.left != UNBOUNDED,
             slopes_stride=None if slopes is None else call.slopes_stride,
             softcap=call.softcap > 0,
@@ -102,16 +107,20 @@ class _Pass:
             dropout=seed is not None,
             dlse=upstream is not None and upstream.dlse is not None,
             far_apart=(token_stride + 1) * _MOST_TILE_ROWS + head_stride * self.group >= 2**31,
-            over_2gb=not card.is_nvidia and _spans_2gb(call, inputs),
+            over_2gb=not card.is_nvidia and (cache is not None or _spans_2gb(call, inputs)),
         )
         self.length = length_class(keys, sequences, call.longest_k, call.left + call.right)
-        if tiles is None:
+        if (
+            cache is not None
+        ):  # one tile for all lengths, so that no batch changes a sequence's bits
+            self.length = "short"
+        elif tiles is None:
             compiler.compile_ahead(card, self.shape, upstream is not None)
         self.tiles = tiles or tiles_for(self.shape, self.length)
 
     def common_arguments(self, call: Call) -> tuple[Any, ...]:
         """Those that the three attention kernels start with."""
-        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, slopes, sinks, seed, *_ = call
+        q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional = call[:9]
         if self.copies:
             q, k, v = map(gpu.aligned, (q, k, v))
         cu_q, cu_k, strides = cu_q.contiguous(), cu_k.contiguous(), self.strides
@@ -126,7 +135,7 @@ class _Pass:
             None if bidirectional is None else bidirectional.contiguous(),
         )
         scale, softcap, drop_below, kept_scale = self.numbers
-        scoring = (scale, softcap, slopes, sinks, seed, drop_below, kept_scale)
+        scoring = (scale, softcap, call.slopes, call.sinks, call.seed, drop_below, kept_scale)
         return (q, *strides[0]), (k, *strides[1]), (v, *strides[2]), pack, scoring, *self.lengths
 
 
@@ -137,12 +146,34 @@ class Forward(_Pass):
         self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
         self.grid = (gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs), 1, 1)
         self.out_strides = (shape.heads * shape.value_size, shape.value_size)
+        self.decoding = grids = decoding.grids(
+            call, self.card.multiprocessors, kernel.most_programs
+        )
+        self.decode_rows = 0 if grids is None else grids.rows
+        if grids is not None:
+            self.decode_kernels = compiler.decode_kernels(self.card, shape)
+            self.most_splits = decoding.most_splits(call)
 
     def run(self, call: Call, outputs: Outputs) -> None:
-        if self.grid[0]:
-            (out, lse, stats), (launch, variant, _, _) = outputs, self.kernel
-            own = ((out, *self.out_strides), lse, stats, variant)
-            launch(self.grid, self.stream(), self.common_arguments(call) + own)
+        if not self.grid[0]:
+            return
+        (out, lse, stats), (launch, variant, _, _) = outputs, self.kernel
+        shared, stream = self.common_arguments(call), self.stream()
+        cache = None if call.block_table is None else _cache(call, call.block_table, shared)
+        results = ((out, *self.out_strides), lse, stats)
+        launch(self.grid, stream, (*shared, *results, cache, self.decode_rows, variant))
+        if (grids := self.decoding) is not None:
+            (split, merge), partials = self.decode_kernels, grids.workspace(out)
+            own = ((partials, *partials.stride()[:2]), cache, self.most_splits)
+            split.launch((*grids.splits, 1), stream, (*shared, *own, split.variant))
+            merge.launch((*grids.merge, 1), stream, (*shared, *results, *own, merge.variant))
+
+
+def _cache(call: Call, table: Tensor, common_arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    _, (k, *_), (v, *_), *_ = common_arguments  # they may be aligned copies
+    slots = None if call.slots is None else call.slots.contiguous()
+    pages, page_size = k.shape[:2]
+    return table.contiguous(), slots, table.shape[1], page_size, pages, k.stride(0), v.stride(0)
 
 
 class Backward(_Pass):
@@ -217,4 +248,8 @@ def _spans_2gb(call: Call, inputs: tuple[Tensor, ...]) -> bool:
     ]
     elements.append(max(queries * heads, keys * kv_heads) * max(size, value_size))  # the results
     others = 8 * heads * max(queries, call.cu_q.numel())  # the statistics, slopes and boundaries
+    partials = (keys // decoding.SPLIT_UNIT + call.cu_q.numel()) * decoding.most_rows(call)
+    others = max(
+        others, (keys > queries) * partials * kv_heads * (value_size + decoding.PARTIAL_EXTRAS) * 4
+    )
     return max(max(elements) * call.q.itemsize, others) >= 2**31

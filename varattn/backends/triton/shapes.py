@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from varattn.backends.triton.tiles import TileClass, Tiles, choose, without_wgmma
+from varattn.backends import decoding
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, without_wgmma
+
+
+class CacheClass(NamedTuple):
+    table_dtype: torch.dtype
+    slots_dtype: torch.dtype | None
+    one_page: bool
 
 
 class ShapeClass(NamedTuple):
@@ -19,6 +26,7 @@ class ShapeClass(NamedTuple):
     index_dtypes: tuple[torch.dtype, ...]  # of the boundaries and `seqused` in a Pack
     parents_dtype: torch.dtype | None
     bidirectional: bool
+    cache: CacheClass | None
     windowed: bool  # the window has a left side
     slopes_stride: int | None  # None without ALiBi
     softcap: bool
@@ -41,9 +49,15 @@ def tiles_for(shape: ShapeClass, length: str) -> Tiles:
     tiles = choose(tile_class(shape, length))
     if shape.slopes_stride is not None or shape.softcap or shape.dropout:  # they need registers
         tiles = Tiles(*(tile._replace(registers=0) for tile in tiles))
-    if shape.arch == "sm_90" and (shape.tf32 or shape.head_size % 8 or shape.value_size % 8):
-        tiles = without_wgmma(tiles)
-    return tiles
+    loads_may_block = shape.tf32 or shape.head_size % 8 or shape.value_size % 8 or shape.cache
+    return without_wgmma(tiles) if shape.arch == "sm_90" and loads_may_block else tiles
+
+
+def decode_tile(shape: ShapeClass) -> Tile:
+    """A stage of its pipeline holds up to 32 KB of keys and values."""
+    size = power_of_two(max(shape.head_size, shape.value_size, 128))
+    keys = 2**14 // (size * shape.dtype.itemsize)
+    return Tile(decoding.TILE_ROWS, keys, 4, 3 if shape.arch.startswith("sm_") else 1)
 
 
 def power_of_two(size: int) -> int:

@@ -15,6 +15,7 @@ import torch
 from varattn import backends
 from varattn.cli import workloads
 from varattn.cli.bench import report as reporting
+from varattn.cli.bench.decoding import Step, race_step
 from varattn.cli.bench.measure import ceilings
 from varattn.cli.bench.peers import OURS, PEERS
 from varattn.cli.bench.problem import Problem, Shape
@@ -33,6 +34,7 @@ from varattn.cli.console import (
 from varattn.cli.files import image_of, lines_of, write_all
 
 _FORMAT = 1  # of bench.json
+_WORKLOADS = (*workloads.NAMES, *workloads.DECODING)
 _PACKAGES = (
     "varattn",
     "torch",
@@ -49,10 +51,10 @@ def add_command(commands: Any) -> None:
         "bench",
         help="time the attention kernel beside its peers",
         description="Times causal attention, forward and backward, and measures its peak memory, "
-        "beside every installed peer. Each result is checked first. Writes bench.json and "
-        "bench.png. Exits with 1 if varattn itself fails or is wrong.",
+        "beside every installed peer; and a step of decoding. Each result is checked first. Writes "
+        "bench.json and bench.png. Exits with 1 if varattn itself fails or is wrong.",
     )
-    add, names = parser.add_argument, workloads.NAMES
+    add, names = parser.add_argument, _WORKLOADS
     add(
         "--workloads", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)} (all)"
     )
@@ -72,14 +74,19 @@ def add_command(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     shape = _shape(options, default_device())
     on_gpu = shape.device.type == "cuda"
-    packs = {name: workloads.lengths_of(name, on_gpu) for name in options.workloads or ()}
+    chosen = options.workloads or (
+        () if options.tiles or options.lengths is not None else _WORKLOADS
+    )
+    packs = {x: workloads.lengths_of(x, on_gpu) for x in chosen if x in workloads.NAMES}
+    caches = {x: workloads.cached_lengths_of(x, on_gpu) for x in chosen if x in workloads.DECODING}
     if options.lengths is not None:
         packs["yours"] = _read_lengths(options.lengths)
     for lengths in packs.values() or [[4096]]:
         _require_memory(sum(lengths), shape)
+    if options.tiles and caches:
+        raise UsageError(f"--tiles tunes no decoding; leave out {' and '.join(caches)}")
     if options.tiles:
         return _tune(options, shape, packs)
-    packs = packs or {name: workloads.lengths_of(name, on_gpu) for name in workloads.NAMES}
     names = list(PEERS) if options.peers is None else list(dict.fromkeys([OURS, *options.peers]))
     backend, folder = _backend_name(shape), _new_folder(options.out)
 
@@ -94,32 +101,57 @@ def run(options: argparse.Namespace) -> int:
         },
         "ceilings": ceilings(shape.device, shape.dtype, options.seconds),
         "workloads": [],
+        "decoding": [],
     }
     print(reporting.heading(report), flush=True)
     told: set[tuple[str, str]] = set()
-    for number, (name, lengths) in enumerate(packs.items(), start=1):
-        print(f"[{number}/{len(packs)}] timing {name}", file=sys.stderr, flush=True)
-        problem = Problem(lengths, shape)
+    for number, (name, lengths) in enumerate((packs | caches).items(), start=1):
+        print(f"[{number}/{len(packs | caches)}] timing {name}", file=sys.stderr, flush=True)
+        timed = _time_step if name in caches else _time_pack
         workload = {
             "name": name,
             "lengths": lengths,
-            "forward_flops": problem.forward_flops,
-            "backward_flops": problem.backward_flops,
-            "results": race(problem, names, options.seconds),
+            **timed(lengths, shape, names, options.seconds),
         }
-        report["workloads"].append(workload)
+        report["decoding" if name in caches else "workloads"].append(workload)
         # After each workload, so that an early stop loses nothing.
         write_all({folder / "bench.json": f"{json.dumps(report)}\n".encode()})
-        print(reporting.section(workload, told), flush=True)
+        if name in caches:
+            copy = report["ceilings"]["copy_bytes_a_second"]
+            print(reporting.decoding_section(workload, told, copy), flush=True)
+        else:
+            print(reporting.section(workload, told), flush=True)
 
     print(printable(f"Wrote {folder / 'bench.json'}"))
-    if importlib.util.find_spec("matplotlib") is None:
+    if not packs:
+        print("No plot: it does not show decoding")
+    elif importlib.util.find_spec("matplotlib") is None:
         print("No plot: it needs matplotlib (pip install matplotlib)")
     else:
         write_all({folder / "bench.png": image_of(reporting.plot(report))})
         print(printable(f"Wrote {folder / 'bench.png'}"))
-    results = (item for workload in report["workloads"] for item in workload["results"].items())
+    results = (
+        x for one in report["workloads"] + report["decoding"] for x in one["results"].items()
+    )
     return int(any(name.startswith(OURS) and result.get("failed") for name, result in results))
+
+
+def _time_pack(
+    lengths: list[int], shape: Shape, names: list[str], seconds: float
+) -> dict[str, Any]:
+    problem = Problem(lengths, shape)
+    return {
+        "forward_flops": problem.forward_flops,
+        "backward_flops": problem.backward_flops,
+        "results": race(problem, names, seconds),
+    }
+
+
+def _time_step(
+    lengths: list[int], shape: Shape, names: list[str], seconds: float
+) -> dict[str, Any]:
+    step = Step(lengths, shape)
+    return {"cache_bytes": step.cache_bytes, "results": race_step(step, names, seconds)}
 
 
 def _tune(options: argparse.Namespace, shape: Shape, packs: dict[str, list[int]]) -> int:

@@ -73,7 +73,7 @@ def _torch_varlen(problem: Problem) -> Peer:
     """PyTorch's own copy of flash-attn 2."""
     from torch.nn.attention import varlen
 
-    _require_kernel("flash_attention_forward", problem.shape.device)
+    require_kernel("flash_attention_forward", problem.shape.device)
     cu, longest = problem.cu_seqlens, problem.longest
     options: dict[str, Any] = {"window_size": (-1, 0)}
     if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
@@ -84,7 +84,7 @@ def _torch_varlen(problem: Problem) -> Peer:
 
 def _sdpa_efficient(problem: Problem) -> Peer:
     """SDPA's memory-efficient kernel at its best: on the pack, as it runs for nested tensors."""
-    _require_kernel("efficient_attention_forward", problem.shape.device)
+    require_kernel("efficient_attention_forward", problem.shape.device)
     cu, longest = problem.cu_seqlens, problem.longest
     causal, keep_lse = 1, True
 
@@ -99,7 +99,7 @@ def _sdpa_efficient(problem: Problem) -> Peer:
 
 def _cudnn(problem: Problem) -> Peer:
     """cuDNN's kernel for a pack, or its dense one where all the lengths are equal."""
-    _require_kernel("cudnn_attention_forward", problem.shape.device)
+    require_kernel("cudnn_attention_forward", problem.shape.device)
     cu, longest = problem.cu_seqlens, problem.longest
     if min(problem.lengths) == longest:
         return Peer(
@@ -128,7 +128,7 @@ def _cudnn_repeated(problem: Problem) -> Peer:
     return Peer(lambda q, k, v: attend(q, _repeated(k, heads), _repeated(v, heads)))
 
 
-def _require_kernel(op: str, device: torch.device) -> None:
+def require_kernel(op: str, device: torch.device) -> None:
     if not internals.has_aten_kernel(op, device):
         raise Unavailable(f"torch has no kernel for it on the {device.type}")
 

@@ -32,18 +32,34 @@ def allowed_error(dtype: torch.dtype) -> float:
     return 2 * torch.finfo(dtype).eps + 2e-5
 
 
+def drawn(shape: Shape, *sizes: tuple[int, int]) -> list[Tensor]:
+    """Seeded tensors, each of these tokens and heads."""
+    rng = torch.Generator(shape.device).manual_seed(0)
+    return [
+        torch.randn(*size, shape.head_size, generator=rng, device=shape.device).to(shape.dtype)
+        for size in sizes
+    ]
+
+
+def require_close(name: str, got: Tensor, want: Tensor, shape: Shape) -> None:
+    """Raise unless `got` is finite, and its last heads match `want`, which has only those."""
+    tolerance = allowed_error(shape.dtype)
+    if shape.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        tolerance = max(tolerance, 4e-3)
+    if not got.isfinite().all():
+        raise WrongResult(f"its {name} is not finite")
+    difference = got.detach()[:, -want.shape[1] :] - want
+    if (error := float(difference.abs().max() / want.abs().max().clamp(1))) > tolerance:
+        raise WrongResult(f"its {name} is wrong by {error:.1e} of the largest value")
+
+
 class Problem:
     def __init__(self, lengths: Sequence[int], shape: Shape) -> None:
         self.lengths, self.shape, self.longest = list(lengths), shape, max(lengths)
         ends = list(itertools.accumulate(lengths, initial=0))
         self.cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=shape.device)
-        rng = torch.Generator(shape.device).manual_seed(0)
-        self.q, self.k, self.v, self.dout = (
-            torch.randn(ends[-1], heads, shape.head_size, generator=rng, device=shape.device).to(
-                shape.dtype
-            )
-            for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
-        )
+        rows, keys = (ends[-1], shape.heads), (ends[-1], shape.kv_heads)
+        self.q, self.k, self.v, self.dout = drawn(shape, rows, keys, keys, rows)
         # Two products forward and five backward, over the scores that the mask leaves.
         scores = shape.heads * sum(n * (n + 1) // 2 for n in lengths)
         self.forward_flops, self.backward_flops = (n * 2 * shape.head_size * scores for n in (2, 5))
@@ -61,15 +77,8 @@ class Problem:
 
     def check(self, results: Sequence[Tensor]) -> None:
         """Raise unless out, dQ, dK and dV are finite, and the last key head's match float64's."""
-        tolerance = allowed_error(self.shape.dtype)
-        if self.shape.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            tolerance = max(tolerance, 4e-3)
         for name, got, want in zip(_RESULTS, results, self._truth, strict=True):
-            if not got.isfinite().all():
-                raise WrongResult(f"its {name} is not finite")
-            error = float((self._last_group(got) - want).abs().max() / want.abs().max().clamp(1))
-            if error > tolerance:
-                raise WrongResult(f"its {name} is wrong by {error:.1e} of the largest value")
+            require_close(name, got, want, self.shape)
 
     def _last_group(self, x: Tensor) -> Tensor:
         return x.detach()[:, -(x.shape[1] // self.shape.kv_heads) :]

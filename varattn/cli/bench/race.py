@@ -41,18 +41,29 @@ def race(problem: Problem, names: Sequence[str], seconds_each: float) -> dict[st
             problem.check([peer.to_pack(x) for x in runner.both()])
             results[name] = {"peak_bytes": peak_bytes(runner.both, device)}
         except Exception as error:  # a peer may fail in any way, and the others still run
-            results[name] = {
-                "why_not": why_failed(error),
-                "failed": not isinstance(error, Unavailable),
-            }
+            results[name] = not_timed(error)
             continue
         jobs[name, "forward_seconds"], jobs[name, "total_seconds"] = runner.forward, runner.both
+    add_times(results, jobs, device, seconds_each)
+    return results
+
+
+def not_timed(error: Exception) -> dict[str, Any]:
+    return {"why_not": why_failed(error), "failed": not isinstance(error, Unavailable)}
+
+
+def add_times(
+    results: dict[str, dict[str, Any]],
+    jobs: dict[tuple[str, str], Callable[[], object]],
+    device: torch.device,
+    seconds_each: float,
+) -> None:
+    """Each job's key is a peer's name and the figure that it gives."""
     for (name, figure), seconds in median_seconds(jobs, device, seconds_each).items():
         results[name][figure] = seconds
     if has_gpu_clock(device):
         for (name, figure), seconds in median_gpu_seconds(jobs).items():
             results[name][figure.replace("_seconds", "_gpu_seconds")] = seconds
-    return results
 
 
 def has_gpu_clock(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from varattn.cli.bench.decoding import READ
 from varattn.cli.bench.peers import OURS
 from varattn.cli.console import table
 
@@ -23,7 +24,7 @@ def heading(report: dict[str, Any]) -> str:
 
 def section(workload: dict[str, Any], told: set[tuple[str, str]]) -> str:
     """One workload's table. A reason in `told` is not given again; new ones are added to it."""
-    lengths, results = workload["lengths"], workload["results"]
+    results = workload["results"]
     header = [
         "forward ms",
         "ratio",
@@ -34,12 +35,9 @@ def section(workload: dict[str, Any], told: set[tuple[str, str]]) -> str:
         "peak MB",
         "ratio",
     ]
-    rows, notes = [["peer", *header]], []
+    rows = [["peer", *header]]
     for name, result in results.items():
         if "why_not" in result:
-            if (name, result["why_not"]) not in told or name == OURS:
-                notes.append(f"{name}: not timed: {result['why_not']}")
-            told.add((name, result["why_not"]))
             continue
         forward, total = result["forward_seconds"], result["total_seconds"]
         ratios = [
@@ -52,11 +50,40 @@ def section(workload: dict[str, Any], told: set[tuple[str, str]]) -> str:
             f"{total * 1e3:.3f}", shown[1], f"{rate:,.0f}", f"{result['peak_bytes'] / 1e6:,.1f}",
             shown[2],
         ])  # fmt: skip
-    title = (
+    notes = _notes(results, told)
+    return "\n".join([_title(workload), table(rows), *_gpu_table(workload), *notes, ""])
+
+
+def decoding_section(workload: dict[str, Any], told: set[tuple[str, str]], copy: float) -> str:
+    """Bytes of cache a second, beside the plain read's and those of a `copy` in both directions."""
+    results, tables = workload["results"], []
+    for clock, figure in (("peer", "forward_seconds"), ("GPU time", "forward_gpu_seconds")):
+        rows = [[clock, "ms", "ratio", "cache GB/s", "of the read", "of the copy"]]
+        read = results[READ].get(figure, math.nan)
+        for name, result in results.items():
+            if seconds := result.get(figure):
+                rate = workload["cache_bytes"] / seconds
+                rows.append([
+                    name, f"{seconds * 1e3:.3f}", _shown(_ratio(results, name, figure)),
+                    f"{rate / 1e9:,.1f}", _shown(read / seconds), _shown(rate / copy),
+                ])  # fmt: skip
+        tables += [table(rows)] * (len(rows) > 1)
+    return "\n".join([_title(workload), "\n\n".join(tables), *_notes(results, told), ""])
+
+
+def _title(workload: dict[str, Any]) -> str:
+    lengths = workload["lengths"]
+    return (
         f"{workload['name']}: {len(lengths):,} sequences, {sum(lengths):,} tokens, "
         f"the longest {max(lengths):,}"
     )
-    return "\n".join([title, table(rows), *_gpu_table(workload), *notes, ""])
+
+
+def _notes(results: dict[str, dict[str, Any]], told: set[tuple[str, str]]) -> list[str]:
+    reasons = [(name, x["why_not"]) for name, x in results.items() if "why_not" in x]
+    new = [(name, why) for name, why in reasons if (name, why) not in told or name == OURS]
+    told.update(reasons)
+    return [f"{name}: not timed: {why}" for name, why in new]
 
 
 def _gpu_table(workload: dict[str, Any]) -> list[str]:

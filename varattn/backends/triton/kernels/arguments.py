@@ -33,6 +33,18 @@ class Pack(NamedTuple):
     bidirectional: Any
 
 
+class Cache(NamedTuple):
+    """The struct of csrc/params.h. `slots` may be None."""
+
+    table: Any
+    slots: Any
+    columns: Any
+    page_size: Any
+    pages: Any
+    k_page_stride: Any
+    v_page_stride: Any
+
+
 class Scoring(NamedTuple):
     """What turns q.k into a probability. A feature that is off has None."""
 
@@ -60,6 +72,7 @@ class Variant(NamedTuple):
     kv_heads: int
     windowed: bool  # the window has a left side
     forest: bool
+    one_page: bool  # a cache's table has one column
     slopes_stride: int  # from one sequence to the next
     tf32: bool
     rdna3: bool

@@ -1,0 +1,97 @@
+"""A single-token step of generation, on the kernels that decode. The cache is read in place."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varattn import backends, internals, tracing
+from varattn.hf import batches
+from varattn.hf.dense import Scores
+from varattn.plan import Plan
+from varattn.plan.describe import describe_batch, describe_call
+
+
+def can_decode(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scores: Scores
+) -> bool:
+    """Whether `decode` takes these arguments of `dense_attention`."""
+    (batch, heads, queries, size), (_, kv_heads, keys, value_size) = query.shape, value.shape
+    if queries != 1 or scores.bias is not None or scores.dropout:
+        return False
+    if seen is not None and (
+        seen.dtype != torch.bool or seen.shape[1:] != (1, 1, keys) or len(seen) not in (1, batch)
+    ):
+        return False
+    if torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (query, key, value, scores.sinks)
+    ):
+        return False
+    return tracing.runs_forward_only() and _has_a_kernel(
+        query.device, query.dtype, int(heads), int(kv_heads), int(size), int(value_size)
+    )
+
+
+def decode(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scores: Scores
+) -> Tensor:
+    """From (B, H, 1, D) and a boolean mask, to (B, 1, H, Dv)."""
+    batch, _, keys, _ = key.shape
+    if tracing.needs_dispatcher():
+        plan = _plan(batch, keys, seen, query.device)
+    else:  # the layers of one forward pass share it. The entry keeps `seen` and its id alive.
+        shared, name = batches.shared_by_layers(), (id(seen), batch, keys, query.device)
+        if name not in shared:
+            shared[name] = seen, _plan(batch, keys, seen, query.device)
+        plan = shared[name][1]
+    out = plan(
+        query.squeeze(2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        softmax_scale=scores.scale,
+        softcap=scores.softcap,
+        sinks=scores.sinks,
+    )
+    return out.unsqueeze(1)
+
+
+def _plan(batch: int, keys: int, seen: Tensor | None, device: torch.device) -> Plan:
+    """Each row of the cache is one page. Listing the slots seen fits any mask, with no read."""
+    row = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    if seen is None:
+        return Plan(row, 1, cu_seqlens_k=row * keys, block_table=row[:-1, None])
+    seen = seen[:, 0, 0].to(device).expand(batch, keys)
+    count = seen.cumsum(1)
+    slot = torch.arange(keys, dtype=torch.int32, device=device).expand(batch, keys)
+    # The nth slot seen goes to column n. All that are not seen go to a column 0, which is dropped.
+    slots = slot.new_zeros(batch, keys + 1).scatter(1, count * seen, slot)[:, 1:].contiguous()
+    plan = Plan(row, 1, seqused_k=seen.sum(1, dtype=torch.int32), block_table=row[:-1, None])
+    plan._refine_cache(slots)
+    return plan
+
+
+@internals.constant_when_traced
+def _has_a_kernel(*kind: Any) -> bool:
+    """Where the automatic choice would be the "torch" backend, SDPA is faster."""
+    return _has_a_kernel_under(backends.default_name(), *kind)
+
+
+@functools.cache
+def _has_a_kernel_under(
+    named: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    value_size: int,
+) -> bool:
+    q, k, v = (
+        torch.empty(shape, dtype=dtype, device=device)
+        for shape in ((0, heads, size), (0, 1, kv_heads, size), (0, 1, kv_heads, value_size))
+    )
+    cu = torch.empty(1, dtype=torch.int32, device=device)
+    call = describe_call(describe_batch(cu, block_table=cu.new_empty(0, 1)), q, k, v)
+    names = (named,) if named in backends.BACKENDS else backends.kernels_for(q)
+    return any(backends.BACKENDS[name].why_not(call) is None for name in names)
