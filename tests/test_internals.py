@@ -57,6 +57,12 @@ def test_tensors_with_no_memory_to_read():
     assert seen == [(False, False), (True, False), (False, True)]
 
 
+def test_forward_mode_is_noticed():
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.forward_mode_is_active()
+    assert not internals.forward_mode_is_active()
+
+
 def test_tensors_with_no_values():
     fake = torch._subclasses.FakeTensorMode().from_tensor(x := torch.ones(2))
     assert list(map(internals.has_values, (x, x.to("meta"), fake))) == [True, False, False]

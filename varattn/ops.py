@@ -16,6 +16,7 @@ from varattn import tracing, vmap
 from varattn.backends.boundaries import may_read, read_sequences
 from varattn.backends.call import TENSOR_FIELDS, Call, Outputs, Upstream
 from varattn.backends.launch import AnyLaunch, Launch, launch_for
+from varattn.internals import forward_mode_is_active
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
@@ -55,6 +56,9 @@ class PlannedVarlenAttention(torch.autograd.Function):
 
 def attend(call: Call, launch: AnyLaunch, return_lse: bool) -> Any:
     """Differentiable attention that launches its kernels itself."""
+    if call.block_table is not None and not (torch.is_grad_enabled() or forward_mode_is_active()):
+        out, lse, _ = launch.forward(call)  # a step of decoding is short, and a Function is not
+        return (out, lse) if return_lse else out
     return PlannedVarlenAttention.apply(
         call.q, call.k, call.v, call.sinks, call, launch, return_lse
     )

@@ -97,15 +97,16 @@ def _require_within_cache(call: Call, block_table: Tensor, keys: Indices) -> Non
             f"sequence {keys.argmax()} has {most} keys; block_table must have room for them, and "
             f"has {block_table.shape[1]} columns for k's {pages} pages of {page_size} slots"
         )
-    if not most:
+    table = block_table.cpu().numpy()
+    bad = (table < 0) | (table >= pages)
+    if not most or not bad.any():
         return
     first, last = np.zeros_like(keys), keys - 1
     if call.slots is not None:
         first, last = call.slots.cpu().numpy()[np.arange(len(keys)), [first, last]]
-    table = block_table[:, : last.max() // page_size + 1].cpu().numpy()
     column = np.arange(table.shape[1])
     in_use = (first[:, None] // page_size <= column) & (column <= last[:, None] // page_size)
-    bad = in_use & (keys[:, None] > 0) & ((table < 0) | (table >= pages))
+    bad &= in_use & (keys[:, None] > 0)
     if bad.any():
         row, at = np.argwhere(bad)[0]
         raise ValueError(
