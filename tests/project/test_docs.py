@@ -22,7 +22,7 @@ from varattn.cli import main
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["api.md", "autopack.md", "flash-attn.md", "transformers.md"])
+@pytest.mark.parametrize("page", ["api.md", "autopack.md", "caches.md", "flash-attn.md", "transformers.md"])
 def test_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     assert examples
@@ -55,7 +55,7 @@ def test_recipes_in_python(recipes, monkeypatch):
 def test_the_readmes_example(recipes):
     """Its token ids are SmolLM2's, so the tiny model gets as many."""
     tiny("llama", vocab_size=49152).save_pretrained("HuggingFaceTB/SmolLM2-135M")
-    exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1], names := {})
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)), names := {})
     model, eager = names["model"], tiny("llama", vocab_size=49152).cpu()
     examples = [torch.tensor([ids]) for ids in ([504, 2644, 2643], [28120, 905])]
     sum(eager(ids, labels=ids, num_items_in_batch=3).loss for ids in examples).backward()
