@@ -191,6 +191,21 @@ def test_a_refused_call_names_its_cause_and_writes_nothing(message):
     assert all(map(torch.equal, before, (how["k_cache"], how["v_cache"])))
 
 
+@pytest.mark.parametrize("message", [x for x in REFUSED if "\\[" in x])
+def test_a_compiled_call_refuses_the_same_values(message):
+    torch.compiler.reset()
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match=message):
+        compiled(**small(**REFUSED[message]))
+
+
+def test_where_nothing_is_read_a_query_past_the_rotary_table_is_nan():
+    how = small(**ANGLES, q=torch.randn(2, 3, 2, 16), causal=True)
+    with mock.patch.object(cache_rows, "may_read", return_value=False):
+        out = flash_attn_with_kvcache(**how)
+    assert out.isnan().any((2, 3)).tolist() == [[False] * 3, [False, False, True]]
+
+
 @pytest.mark.parametrize(
     ("lengths", "table", "written"),
     [
@@ -229,7 +244,7 @@ def test_a_gradient_raises(name):
 
 
 def test_autocast_leaves_the_cache_in_place():
-    how = small(k=None, v=None)
+    how = {name: x.half() if x.ndim > 1 else x for name, x in small(**ANGLES).items()}
     want = flash_attn_with_kvcache(**how)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(flash_attn_with_kvcache(**how), want)

@@ -16,7 +16,7 @@ from tests.targets import needs_gpu, target_named, with_caches
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from tools.gpusim.driver import active
 from tools.gpusim.emulator import EmulatingDriver
-from varattn.backends import BACKENDS
+from varattn.backends import BACKENDS, decoding
 from varattn.backends.call import Outputs
 from varattn.plan.describe import describe_batch, describe_call
 
@@ -76,6 +76,28 @@ def test_more_keys_than_the_splits_have_units(target):
     """A program then takes several splits, each of two units, and the merge has two rounds."""
     problem = draw(Case([1], [17000], (2, 1), 16, dtype=torch.float16))
     judge(forward(problem, target, 256), problem, target.device, FORWARD)
+
+
+def test_many_queries_do_not_enlarge_a_gpus_workspace():
+    def rows(queries):
+        q, k = (torch.empty(*x, 32, 128, device="meta") for x in ([256 * queries], [512, 256]))
+        table = torch.empty(256, 512, dtype=torch.int32, device="meta")
+        call = describe_call(describe_batch(table.new_empty(257), block_table=table), q, k, k)
+        return decoding.grids(call, 132, 2**31 - 1).partials
+
+    assert rows(1) == rows(32) == (256 * 64, 32)
+
+
+@pytest.mark.parametrize("target", ["triton", "cuda", "cpu"], indirect=True)
+def test_sequences_whose_queries_share_the_splits(target):
+    """With 16 queries, 1,100 keys have three splits where one query has five."""
+    problem = draw(Case([16, 1], [1100, 1100], (1, 1), 16, dtype=torch.float16, options=CAUSAL))
+    judge(forward(problem, target, 999), problem, target.device, FORWARD)
+
+
+def test_hopper_refuses_a_cache():
+    with target_named("hopper") as target, pytest.raises(ValueError, match="it reads no cache"):
+        forward(draw(target.fitted(Case([1], [9]))), target, 4)
 
 
 @with_caches

@@ -19,7 +19,7 @@ from varattn.backends.triton.tile_table import TABLE
 from varattn.backends.triton.tiles import Tile
 from varattn.cli import bench as command
 from varattn.cli import main
-from varattn.cli.bench import measure, peers, tuning
+from varattn.cli.bench import decoding, measure, peers, tuning
 from varattn.cli.bench.problem import Problem, Shape, WrongResult
 from varattn.cli.bench.race import Runner
 
@@ -58,6 +58,22 @@ def test_the_table_the_json_and_the_plot(bench, tmp_path):
     code, _, err = bench("--lengths", "4", "--out", folder)
     assert (code, json.loads((folder / "bench.json").read_text())) == (2, report)
     assert "exists already" in err
+
+
+def test_decoding_beside_a_plain_read(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "ceilings", lambda *_: collections.defaultdict(lambda: 1.0))
+    code, out, _ = bench("--workloads", "decode-many", "decode-one", "--out", "right")
+    many, one = json.loads((tmp_path / "right" / "bench.json").read_text())["decoding"]
+    assert (code, len(many["lengths"]), one["cache_bytes"]) == (0, 16, 8192 * 2 * 2 * 16 * 4)
+    timed = {name for name, result in many["results"].items() if "forward_seconds" in result}
+    assert timed == {"varattn", "varattn-paged", "sdpa-padded", "sdpa-folded", "plain read"}
+    assert (out.count("\nplain read "), out.count("flex: not timed")) == (2, 1)
+
+    monkeypatch.setattr(decoding, "Plan", lambda *_, **__: lambda q, k, v: q)
+    code, out, _ = bench("--workloads", "decode-one", "--peers", "--out", "wrong")
+    assert (code, "varattn-paged: not timed: its output is wrong" in out) == (1, True)
+    code, _, err = bench("--workloads", "decode-one", "--tiles")
+    assert (code, "leave out decode-one" in err) == (2, True)
 
 
 def leaky(problem):

@@ -22,7 +22,9 @@ from varattn.cli import main
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["api.md", "autopack.md", "caches.md", "flash-attn.md", "transformers.md"])
+@pytest.mark.parametrize(
+    "page", ["api.md", "autopack.md", "caches.md", "flash-attn.md", "transformers.md"]
+)
 def test_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     assert examples

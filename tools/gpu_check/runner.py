@@ -1,4 +1,4 @@
-"""The GPU tests, compute-sanitizer and two benchmarks, in under nine minutes, with one report.
+"""The GPU tests, compute-sanitizer and the benchmarks, in under nine minutes, with one report.
 
 It installs nothing and needs no network. Exits with 1 if a step fails or runs out of time.
 """

@@ -85,7 +85,7 @@ def sanitizer(folder: Path, rehearse: bool) -> Step:
     # With torch's cache, a stray access would land in a neighbouring tensor unseen.
     uncached = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
     proof = (" passed", "ERROR SUMMARY: 0 errors")
-    return Step("compute-sanitizer", [program, *flags, *sample], 80, proof, uncached)
+    return Step("compute-sanitizer", [program, *flags, *sample], 70, proof, uncached)
 
 
 def bench(folder: Path, rehearse: bool) -> Step:
@@ -93,19 +93,19 @@ def bench(folder: Path, rehearse: bool) -> Step:
     if rehearse:
         return Step("Attention", [*command, "--workloads", "tiny", "--seconds", "0.01"], 130)
     command += ["--workloads", *_WORKLOADS, "--seconds", "0.1"]
-    return Step("Attention", command, 130, ("GPU time",))
+    return Step("Attention", command, 110, ("GPU time",))
 
 
 def decode(folder: Path, rehearse: bool) -> Step:
     command = [sys.executable, "-m", "varattn", "bench", "--out", str(folder / "decode")]
     command += ["--peers", *_DECODING_PEERS, "--seconds", "0.01" if rehearse else "0.1"]
     command += ["--workloads", "decode-one", *["decode-many"] * (not rehearse)]
-    return Step("Decoding", command, 60, ("plain read",) if rehearse else ("GPU time",))
+    return Step("Decoding", command, 45, ("plain read",) if rehearse else ("GPU time",))
 
 
 def finetune(folder: Path, rehearse: bool) -> Step:
     command = [sys.executable, "-m", "bench.finetune", "--out", str(folder / "finetune.json")]
-    return Step("Fine-tuning", command + ["--tiny"] * rehearse, 130, ("Every run agrees",))
+    return Step("Fine-tuning", command + ["--tiny"] * rehearse, 120, ("Every run agrees",))
 
 
 def tiles(folder: Path, rehearse: bool) -> Step:
@@ -117,5 +117,5 @@ def tiles(folder: Path, rehearse: bool) -> Step:
 STEPS: dict[str, Callable[[Path, bool], Step]] = {
     step.__name__: step for step in (tests, sanitizer, bench, decode, finetune, tiles, hopper)
 }
-# Their limits add up to under ten minutes.
+# Their limits add up to under nine minutes.
 DEFAULT = ("tests", "sanitizer", "bench", "decode", "finetune")

@@ -31,22 +31,22 @@ class CacheRows:
             length = self.room if cache_seqlens is None else cache_seqlens
             length = checks.require_integer("cache_seqlens", length)
             if not 0 <= length <= self.room - appended:
-                raise ValueError(f"cache_seqlens is {length}; it must be {self._limit(appended)}")
+                limit = _limit(self.room, appended)
+                raise ValueError(f"cache_seqlens is {length}; it must be {limit}")
             cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=device)
         _require_vector("cache_seqlens", cache_seqlens, batch, device)
-        self.lengths, self.appended = cache_seqlens, appended
-        self.keys = cache_seqlens + appended if appended else cache_seqlens
         if cache_leftpad is not None:
             _require_vector("cache_leftpad", cache_leftpad, batch, device)
 
-        given = (cache_seqlens, cache_leftpad, self.table)
-        self.readable = (
-            tracing.values_are_known(*given) and not k_cache.is_meta and may_read(cache_seqlens)
-        )
-        self.longest = self.room  # a bound on the slots in use, pads and new keys included
-        if self.readable:
-            self._check_values(cache_batch_idx, cache_leftpad)
-        self.slots = None
+        indices = (cache_seqlens, cache_batch_idx, cache_leftpad, self.table)
+        sizes = (self._pages, self._page_size, appended)
+        known = tracing.values_are_known(*indices)
+        self.readable = known and not k_cache.is_meta and may_read(cache_seqlens)
+        # A bound on the slots in use, with the pads and the new keys.
+        self.longest = _check_values(*indices, *sizes) if self.readable else self.room
+        self.lengths = cache_seqlens if known else _checked_lengths(*indices, *sizes)
+        self.appended, self.slots = appended, None
+        self.keys = self.lengths + appended if appended else self.lengths
         if cache_leftpad is not None:
             self.keys = self.keys - cache_leftpad
             self.slots = cache_leftpad[:, None] + _count(self.longest, device)
@@ -64,9 +64,7 @@ class CacheRows:
         page = self.table.gather(1, slot // self._page_size).flatten()
         fits, slot = (slot == wanted).flatten(), slot.flatten() % self._page_size
         pairs = [(k_cache, k.flatten(0, 1)), (v_cache, v.flatten(0, 1))]
-        if self.readable:
-            self._refuse_a_slot_twice(page, slot)
-        else:
+        if not self.readable:
             # Leaving out a token that does not fit would wait for the device. So it repeats the
             # write of one that does, or if there is none, writes back what the cache holds.
             wanted, page = page, page.clamp(0, self._pages - 1)
@@ -100,31 +98,64 @@ class CacheRows:
             )
         return _count(batch, device)[:, None]
 
-    def _check_values(self, cache_batch_idx: Tensor | None, cache_leftpad: Tensor | None) -> None:
-        lengths = self.lengths.cpu().numpy().astype(np.int64)
-        bad = (lengths < 0) | (lengths > self.room - self.appended)
-        _refuse("cache_seqlens", lengths, bad, self._limit(self.appended))
-        self.longest = int(lengths.max(initial=0)) + self.appended
-        if cache_batch_idx is not None:
-            rows = cache_batch_idx.cpu().numpy()
-            limit = f"the number of one of k_cache's {self._pages} rows"
-            _refuse("cache_batch_idx", rows, (rows < 0) | (rows >= self._pages), limit)
-        if cache_leftpad is not None:
-            pads, limit = cache_leftpad.cpu().numpy(), "from 0 to cache_seqlens, which counts pads"
-            _refuse("cache_leftpad", pads, (pads < 0) | (pads > lengths), limit)
 
-    def _limit(self, appended: int) -> str:
-        limit = f"from 0 to the cache's {self.room} slots a sequence"
-        return f"{limit}, less the {appended} to append" if appended else limit
-
-    def _refuse_a_slot_twice(self, page: Tensor, slot: Tensor) -> None:
-        places = np.sort((page.long() * self._page_size + slot).cpu().numpy())
+def _check_values(
+    cache_seqlens: Tensor,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    table: Tensor,
+    pages: int,
+    page_size: int,
+    appended: int,
+) -> int:
+    """Reads them, and gives the most slots that any sequence will have in use."""
+    lengths, room = cache_seqlens.cpu().numpy().astype(np.int64), table.shape[1] * page_size
+    bad = (lengths < 0) | (lengths > room - appended)
+    _refuse("cache_seqlens", lengths, bad, _limit(room, appended))
+    if cache_batch_idx is not None:
+        rows, limit = cache_batch_idx.cpu().numpy(), f"the number of one of k_cache's {pages} rows"
+        _refuse("cache_batch_idx", rows, (rows < 0) | (rows >= pages), limit)
+    if cache_leftpad is not None:
+        pads, limit = cache_leftpad.cpu().numpy(), "from 0 to cache_seqlens, which counts pads"
+        _refuse("cache_leftpad", pads, (pads < 0) | (pads > lengths), limit)
+    if appended:
+        column, slot = np.divmod(lengths[:, None] + np.arange(appended), page_size)
+        page = np.take_along_axis(table.cpu().numpy(), column, 1).astype(np.int64)
+        # The call's own check of the table names a bad page.
+        places = np.sort((page * page_size + slot)[(page >= 0) & (page < pages)])
         if len(twice := places[1:][places[1:] == places[:-1]]):
-            row, at = divmod(int(twice[0]), self._page_size)
+            row, at = divmod(int(twice[0]), page_size)
             raise ValueError(
                 f"two new keys would both go to k_cache[{row}, {at}]; cache_batch_idx or "
                 "block_table must give each sequence its own place to append"
             )
+    return int(lengths.max(initial=0)) + appended
+
+
+@torch.library.custom_op("varattn::checked_lengths", mutates_args=())
+def _checked_lengths(
+    cache_seqlens: Tensor,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    table: Tensor,
+    pages: int,
+    page_size: int,
+    appended: int,
+) -> Tensor:
+    """`_check_values` in a graph. Every write depends on its result, so none comes before it."""
+    if may_read(cache_seqlens):
+        _check_values(
+            cache_seqlens, cache_batch_idx, cache_leftpad, table, pages, page_size, appended
+        )
+    return cache_seqlens.clone()
+
+
+_checked_lengths.register_fake(lambda cache_seqlens, *_: cache_seqlens.clone())
+
+
+def _limit(room: int, appended: int) -> str:
+    limit = f"from 0 to the cache's {room} slots a sequence"
+    return f"{limit}, less the {appended} to append" if appended else limit
 
 
 def _count(n: int, device: torch.device) -> Tensor:

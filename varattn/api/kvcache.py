@@ -154,14 +154,17 @@ def _rotate(
             f"they must have one, with at most {q.shape[3] // 2} pairs"
         )
     queries, keys = q.shape[1] if in_order else 1, k.shape[1]
-    needed = rows.longest - keys + max(queries, keys)
+    needed = rows.longest + max(queries - keys, 0) if rows.readable else rows.room
     if len(cos) < needed:
         raise ValueError(
             f"rotary_cos has {len(cos)} positions; it must have {needed}"
             + ("" if rows.readable else ", enough for a full cache")
         )
-    positions = rows.positions(max(queries, keys)).clamp(0, len(cos) - 1)
+    wanted = rows.positions(max(queries, keys))
+    positions = wanted.clamp(0, len(cos) - 1)
     cos, sin = cos[positions], sin[positions]
+    if queries > keys:  # a query may then lie past the table's end, where it must not look right
+        cos = cos.masked_fill((positions != wanted)[..., None], torch.nan)
     return (
         rotated(q, cos[:, :queries], sin[:, :queries], interleaved),
         rotated(k, cos[:, :keys], sin[:, :keys], interleaved),

@@ -14,5 +14,4 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     first, second = x[..., : 2 * pairs].to(wide).unflatten(-1, shape).unbind(axis)
     cos, sin = cos.to(wide).unsqueeze(-2), sin.to(wide).unsqueeze(-2)
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis)
-    turned = turned.flatten(-2).to(x.dtype)
-    return turned if 2 * pairs == x.shape[-1] else torch.cat([turned, x[..., 2 * pairs :]], -1)
+    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :].to(wide)], -1).to(x.dtype)

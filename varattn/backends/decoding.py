@@ -28,7 +28,8 @@ def most_rows(call: Call) -> int:
 
 
 def most_splits(call: Call) -> int:
-    return max(1, min(call.splits or _MOST_SPLITS, -(-call.key_slots // SPLIT_UNIT)))
+    """For a sequence of one query. One of n has an nth as many, and at least 1."""
+    return call.splits or _MOST_SPLITS
 
 
 class Grids(NamedTuple):
@@ -53,10 +54,13 @@ def grids(call: Call, multiprocessors: int, most_programs: int) -> Grids | None:
     if not (queries and 0 < tiles <= most_programs and (cached or call.key_slots > queries)):
         return None
     # These bound the kernels' `first_partial`, and what follows it for the last sequence.
+    units, most_queries = -(-call.key_slots // SPLIT_UNIT), rows // call.group
     if cached:
-        partials = min(queries, sequences * (rows // call.group)) * call.group * splits
+        partials = sequences * call.group * min(most_queries * units, max(splits, most_queries))
     else:
         partials = (call.key_slots // SPLIT_UNIT + sequences + 1) * rows
     programs = max(_PROGRAMS_WANTED * multiprocessors // tiles, _LEAST_PROGRAMS_A_TILE)
     merge = (sequences * call.kv_heads, call.group)
-    return Grids(rows, (tiles, min(programs, splits)), merge, (partials, call.kv_heads))
+    return Grids(
+        rows, (tiles, min(programs, splits, units or 1)), merge, (partials or 1, call.kv_heads)
+    )

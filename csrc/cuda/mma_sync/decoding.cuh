@@ -27,8 +27,8 @@ class Partials {
   static VARATTN_INLINE int first_row(const Params& p, int b) {
     constexpr int kRows = 16 * kDecodeTiles, kQueries = kRows / kGroup;
     if (!kCached) return (boundary(p.keys, b) / kSplitUnit + b) * kRows;
-    const int start = boundary(p.queries, b);
-    return (b > start / kQueries ? start : b * kQueries) * kGroup * p.most_splits;
+    const int units = (p.keys.tokens + kSplitUnit - 1) / kSplitUnit;
+    return b * kGroup * lesser(kQueries * units, greater(p.most_splits, kQueries));
   }
 };
 

@@ -81,7 +81,7 @@ def varattn_decode(
     source = KeySource(b, k_slot.start, kv_head, keys, gap)
     _first_begin, inner_end = keys_of_query(band, gap)
     inner_begin, _last_end = keys_of_query(band, band.queries - 1)
-    first = _first_partial(q_slot, k_slot, b, cache, most_splits, TILES * V.block_m, V)
+    first = _first_partial(k_slot, b, keys, cache, most_splits, TILES * V.block_m, V)
 
     for split in tl.range(tl.program_id(1), splits.number, tl.num_programs(1)):
         begin = splits.begin + split * splits.size
@@ -130,7 +130,7 @@ def varattn_merge(
         return
 
     splits, to_log2 = _splits_of(band, most_splits), scoring.scale * LOG2_E
-    first = _first_partial(q_slot, k_slot, b, cache, most_splits, MOST_ROWS, V)
+    first = _first_partial(k_slot, b, keys, cache, most_splits, MOST_ROWS, V)
     head, zero = kv_head * V.group + tl.program_id(1), tl.full((1,), 0, tl.int32)
     nth, zeros = tl.arange(0, _MERGED_AT_ONCE), tl.full((_MERGED_AT_ONCE,), 0, tl.int32)
     sink = tl.full((1,), -INFINITY, tl.float32)
@@ -167,7 +167,8 @@ def varattn_merge(
 
 
 @triton.jit
-def _splits_of(band: Band, most: tl.tensor) -> Splits:
+def _splits_of(band: Band, allowed: tl.tensor) -> Splits:
+    most = tl.maximum(allowed // tl.maximum(band.queries, 1), 1)
     begin, _first_end = keys_of_query(band, tl.full((), 0, tl.int32))
     _last_begin, end = keys_of_query(band, band.queries - 1)
     units = tl.where(band.queries > 0, tl.cdiv(tl.maximum(end - begin, 0), _SPLIT_UNIT), 0)
@@ -177,9 +178,9 @@ def _splits_of(band: Band, most: tl.tensor) -> Splits:
 
 @triton.jit
 def _first_partial(
-    q_slot: Slot,
     k_slot: Slot,
     b: tl.tensor,
+    keys: tl.tensor,
     cache: Cache,
     most_splits: tl.tensor,
     MOST_ROWS: tl.constexpr,
@@ -192,8 +193,9 @@ def _first_partial(
     if cache is None:
         first = (k_slot.start // _SPLIT_UNIT + b.to(tl.int64)) * MOST_ROWS
     else:
-        tokens = tl.minimum(q_slot.start, b.to(tl.int64) * (MOST_ROWS // V.group))
-        first = tokens * V.group * most_splits
+        QUERIES: tl.constexpr = MOST_ROWS // V.group
+        each = tl.minimum(QUERIES * tl.cdiv(keys, _SPLIT_UNIT), tl.maximum(most_splits, QUERIES))
+        first = b.to(tl.int64) * V.group * each
     return first
 
 
