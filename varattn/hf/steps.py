@@ -59,15 +59,15 @@ def decode(
 def _plan(batch: int, keys: int, seen: Tensor | None, device: torch.device) -> Plan:
     """Each row of the cache is one page. Listing the slots seen fits any mask, with no read."""
     row = torch.arange(batch + 1, dtype=torch.int32, device=device)
-    if seen is None:
-        return Plan(row, 1, cu_seqlens_k=row * keys, block_table=row[:-1, None])
-    seen = seen[:, 0, 0].to(device).expand(batch, keys)
-    count = seen.cumsum(1)
-    slot = torch.arange(keys, dtype=torch.int32, device=device).expand(batch, keys)
-    # The nth slot seen goes to column n. All that are not seen go to a column 0, which is dropped.
-    slots = slot.new_zeros(batch, keys + 1).scatter(1, count * seen, slot)[:, 1:].contiguous()
-    plan = Plan(row, 1, seqused_k=seen.sum(1, dtype=torch.int32), block_table=row[:-1, None])
-    plan._refine_cache(slots)
+    used, slots = row.new_full((batch,), keys), None
+    if seen is not None:
+        seen = seen[:, 0, 0].to(device).expand(batch, keys)
+        slot = torch.arange(keys, dtype=torch.int32, device=device).expand(batch, keys)
+        # The nth slot seen goes to column n. All the others go to a column 0, which is dropped.
+        slots = slot.new_zeros(batch, keys + 1).scatter(1, seen.cumsum(1) * seen, slot)
+        used, slots = seen.sum(1, dtype=torch.int32), slots[:, 1:].contiguous()
+    plan = Plan(row, 1, seqused_k=used, block_table=row[:-1, None])
+    plan._refine_cache(slots, trusted=True)
     return plan
 
 

@@ -57,9 +57,13 @@ class Plan:
         if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
             self._read_environment()
 
-    def _refine_cache(self, slots: Tensor | None, splits: int = 0) -> None:
-        """Sets the fields of a Batch that have no public keyword."""
+    def _refine_cache(self, slots: Tensor | None, splits: int = 0, trusted: bool = False) -> None:
+        """Sets the fields of a Batch that have no public keyword.
+
+        If its indices are `trusted` to fit the cache and to stay as they are, no layer reads them.
+        """
         self._batch = self._batch._replace(slots=slots, splits=splits)
+        self._boundaries = None if trusted else self._boundaries
         if self._settings is not None:
             self._settings = (self._settings[0], self._batch[INDEX_FIELDS:])
 
