@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test test-quick lint cuda-build test-sanitized test-emulated tiles-check test-oldest tiles-check-oldest gpu-check clean
+.PHONY: demo test test-quick lint cuda-build test-sanitized test-emulated test-frameworks tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
@@ -51,6 +51,10 @@ test-emulated: $(READY)
 	$(PYTEST) --cpu-runner='qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/_cpu' $(CPU_TESTS)
 	$(call build,x86,-DVARATTN_RUNNER=ON)
 	$(PYTEST) --cpu-runner='qemu-x86_64 -cpu Opteron_G1 build/x86/_cpu' tests/backends/test_cases.py -k cpu
+
+# Real fine-tuning frameworks, each in its own environment under build/. It downloads several GB.
+test-frameworks: $(READY)
+	$(BIN)/python -m tools.frameworks $(FRAMEWORKS)
 
 # Compiles every row of the tile table for its card, plain and with all features on, and emulates
 # the rows that `make test` leaves out.

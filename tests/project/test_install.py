@@ -58,8 +58,8 @@ class Environment:
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
         self.folder, self.python = folder, folder / "bin" / "python"
-        packages = next(folder.glob("lib/*/site-packages"))
-        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        self.packages = next(folder.glob("lib/*/site-packages"))
+        (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     def install(self, what, **how):
         flags = ("--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")

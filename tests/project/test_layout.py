@@ -16,6 +16,7 @@ RANKS |= {
     "hf": 6,
     "legacy": 7,
     "cli": 7,
+    "integrations": 7,
     "__init__": 8,
     "__main__": 8,
 }

@@ -108,6 +108,13 @@ def finetune(folder: Path, rehearse: bool) -> Step:
     return Step("Fine-tuning", command + ["--tiny"] * rehearse, 120, ("Every run agrees",))
 
 
+def unsloth(folder: Path, rehearse: bool) -> Step:
+    if importlib.util.find_spec("unsloth") is None:
+        raise Missing("Unsloth is not installed")
+    command = [sys.executable, "-m", "pytest", "-q", "tests/frameworks/check_unsloth.py"]
+    return Step("Unsloth", command, 180, (" passed",))
+
+
 def tiles(folder: Path, rehearse: bool) -> Step:
     if rehearse:
         raise Missing("tuning tiles needs a GPU")
@@ -115,7 +122,8 @@ def tiles(folder: Path, rehearse: bool) -> Step:
 
 
 STEPS: dict[str, Callable[[Path, bool], Step]] = {
-    step.__name__: step for step in (tests, sanitizer, bench, decode, finetune, tiles, hopper)
+    step.__name__: step
+    for step in (tests, sanitizer, bench, decode, finetune, tiles, hopper, unsloth)
 }
 # Their limits add up to under nine minutes.
 DEFAULT = ("tests", "sanitizer", "bench", "decode", "finetune")

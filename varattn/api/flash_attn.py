@@ -121,26 +121,15 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over a batch: q (B, Sq, H, D), k and v (B, Sk, Hkv, D). The LSE is (B, H, Sq)."""
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        require_tensor(name, tensor, *_BATCHED_DIMS)
-    (batch, queries), keys = q.shape[:2], k.shape[1]
-    if k.shape[0] != batch or v.shape[:2] != k.shape[:2]:
-        raise ValueError(
-            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
-            "they must have one batch size, and k and v one length"
-        )
-    rows = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     result = flash_attn_varlen_func(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
-        rows * queries, rows * keys, queries, keys,
+        *as_a_pack(q, k, v),
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
     if not return_attn_probs:
-        return result.unflatten(0, (batch, queries))
+        return result.unflatten(0, q.shape[:2])
     out, lse, _ = result
-    lse = lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
-    return out.unflatten(0, (batch, queries)), lse, None
+    return out.unflatten(0, q.shape[:2]), lse_by_row(lse, q), None
 
 
 def flash_attn_qkvpacked_func(
@@ -182,6 +171,28 @@ def flash_attn_kvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
+
+
+def as_a_pack(
+    q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, int]:
+    """Batches as the first seven arguments of `flash_attn_varlen_func`."""
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        require_tensor(name, tensor, *_BATCHED_DIMS)
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    if k.shape[0] != batch or v.shape[:2] != k.shape[:2]:
+        raise ValueError(
+            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
+            "they must have one batch size, and k and v one length"
+        )
+    rows = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    return q, k, v, rows * queries, rows * keys, queries, keys
+
+
+def lse_by_row(lse: Tensor, q: Tensor) -> Tensor:
+    """From (H, B * S) to (B, H, S), for a q of (B, S, H, D)."""
+    return lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
 
 
 def in_python(name: str, value: Any) -> Any:

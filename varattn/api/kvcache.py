@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from varattn.api.cache_rows import CacheRows
-from varattn.api.flash_attn import in_python
+from varattn.api.flash_attn import in_python, lse_by_row
 from varattn.api.rotary import rotated
 from varattn.backends.boundaries import read_sequences
 from varattn.backends.call import UNBOUNDED
@@ -111,9 +111,7 @@ def flash_attn_with_kvcache(
         softmax_scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, return_lse=True,
     )  # fmt: skip
     out = out.unflatten(0, (batch, queries))
-    if not with_lse:
-        return out
-    return out, lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
+    return (out, lse_by_row(lse, q)) if with_lse else out
 
 
 def _check_new(

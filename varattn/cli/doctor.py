@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
         "variables": {k: v for k, v in os.environ.items() if k.startswith("VARATTN_")},
         "backends": [_examine(name) for name in backends.BACKENDS],
         "transformers": _integration(),
+        "flash_attn": _flash_attn(),
     }
     report["default_backend"], problem = _default()
     report["ok"] = not problem and all(
@@ -162,6 +163,16 @@ def _integration() -> str:
     return 'attn_implementation="varattn" works' + " after `import varattn`" * (off or not hooked)
 
 
+def _flash_attn() -> str:
+    """What `import flash_attn` would give."""
+    found = versions("flash-attn", "varattn-flash-attn")
+    if found.get("flash-attn", "").endswith("+varattn"):
+        return "varattn's stand-in, from varattn-flash-attn, and not the real flash-attn"
+    if importlib.util.find_spec("flash_attn") is None:
+        return "not installed"
+    return "installed" + ", so varattn's stand-in is not used" * ("varattn-flash-attn" in found)
+
+
 def _text(report: dict[str, Any]) -> str:
     built = [f"for {name} {version}" for name, version in report["torch_build"].items() if version]
     facts = {
@@ -171,6 +182,7 @@ def _text(report: dict[str, Any]) -> str:
         **report["devices"],
         "Variables": ", ".join(f"{k}={v}" for k, v in report["variables"].items()) or "none set",
         "transformers": report["transformers"],
+        "flash_attn": report["flash_attn"],
         "Default": report["default_backend"],
     }
     lines = [

@@ -12,7 +12,8 @@ from varattn.hf.attention import attention
 from varattn.hf.describe import describe_mask
 
 _check_choice = modeling_utils.PreTrainedModel.get_correct_attn_implementation
-_switch_for_batching = ContinuousBatchingManager.switch_to_cb_friendly_attn
+# Older versions lack it, and their continuous batching refuses our name.
+_switch_for_batching: Any = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
 
 
 @functools.wraps(_check_choice)

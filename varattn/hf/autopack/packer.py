@@ -55,7 +55,8 @@ class Packer:
     def enter(self, noted: Batch, inputs: Inputs) -> dict[str, Any]:
         """The arguments that are to change."""
         if not self.is_backbone or noted.module is not noted.model:
-            if noted.outer is None and tracing.values_are_known():
+            outermost = noted.module is noted.model is noted.callers()[-1].model  # but for PEFT's
+            if outermost and tracing.values_are_known():
                 noted.scored = heads.Scored.in_call(inputs.given, inputs.tokens)
             return {} if noted.scored is None else {"labels": noted.scored.labels}
 

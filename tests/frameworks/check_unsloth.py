@@ -1,0 +1,65 @@
+"""Unsloth's own attention layers on a packed row, with varattn and with their own SDPA.
+
+With no GPU, varattn's kernels are those of an emulated T4, and Unsloth's Triton kernel for rotary
+positions is left out.
+"""
+
+import contextlib
+import importlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+ON_A_GPU = torch.cuda.is_available()
+if not ON_A_GPU:
+    os.environ["UNSLOTH_ALLOW_CPU"] = "1"
+importlib.import_module("unsloth")  # it must come before transformers
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3"])
+def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
+    import transformers
+    from unsloth.utils import attention_dispatch
+
+    from tests.targets import target_named
+    from varattn import ops
+    from varattn.integrations.unsloth import enable
+
+    theirs = importlib.import_module(f"unsloth.models.{family.lower()}")
+    sizes = {"hidden_size": 128, "head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family.lower(), **sizes)
+    config.sliding_window = 12 if family == "Mistral" else None
+    upstream = importlib.import_module(
+        f"transformers.models.{family.lower()}.modeling_{family.lower()}"
+    )
+    device = "cuda" if ON_A_GPU else "cpu"
+    torch.manual_seed(0)
+    layer = getattr(upstream, f"{family}Attention")(config, 0).to(device, torch.float16)
+    x, dout = torch.randn(2, 1, 64, 128, dtype=torch.float16, device=device)
+    cos, sin = x.new_ones(64, 32), x.new_zeros(64, 32)
+    layer.rotary_emb = mock.Mock(**{"get_cached.return_value": (cos, sin)})
+    layer.apply_qkv = theirs.original_apply_qkv
+    layer.apply_o = theirs.original_apply_o
+
+    def results(lengths):
+        inputs, lengths = x.clone().requires_grad_(), torch.tensor(lengths, device=device)
+        forward = getattr(theirs, f"{family}Attention_fast_forward")
+        out = forward(layer, inputs, position_embeddings=(cos, sin), packed_seq_lengths=lengths)[0]
+        return out.detach().clone(), *torch.autograd.grad(out, inputs, dout.clone())
+
+    monkeypatch.setattr(attention_dispatch, "_run_attention", attention_dispatch._run_attention)
+    with contextlib.ExitStack() as stack:
+        if not ON_A_GPU:
+            monkeypatch.setattr(theirs, "fast_rope_embedding", lambda q, k, *_, **__: (q, k))
+            monkeypatch.setenv(
+                "VARATTN_BACKEND", stack.enter_context(target_named("cuda-turing")).backend
+            )
+        want, leaking = results([30, 5, 26]), results([64])
+        enable()
+        spy = stack.enter_context(mock.patch.object(ops, "attend", wraps=ops.attend))
+        got = results([30, 5, 26])
+    assert spy.call_args.args[0].cu_q.tolist() == [0, 30, 35, 61, 64]  # the last are pads
+    torch.testing.assert_close(got, want, rtol=0, atol=4e-3)
+    assert (leaking[0] - want[0]).abs().max() > 0.1

@@ -1,0 +1,1 @@
+"""Of flash-attn's utilities, only `distributed.all_gather`."""
