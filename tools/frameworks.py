@@ -25,14 +25,15 @@ FRAMEWORKS = {
     "unsloth": Framework(("unsloth==2026.10.9", "unsloth-zoo==2026.12.13", "transformers==5.17.0")),
     "llamafactory": Framework(("llamafactory==0.9.5", "transformers==5.6.0"), True),
     "swift": Framework(("ms-swift==4.6.0", "transformers==5.17.0"), True),
-    "verl": Framework(("verl==0.9.1", "transformers==5.10.1")),
+    "verl": Framework(("verl==0.9.1", "transformers==5.10.4")),
     # OpenRLHF requires the real flash-attn, which does not build without a GPU.
     "openrlhf": Framework(
         ("transformers==5.15.0", "deepspeed==0.19.6", "peft", "setuptools"),
         True,
         ("openrlhf==0.11.2",),
     ),
-    "ring": Framework(("ring-flash-attn==0.1.8", "transformers==5.17.0"), True),
+    # ring-flash-attn imports a name that transformers 5 lacks.
+    "ring": Framework(("ring-flash-attn==0.1.8", "transformers==4.57.6"), True),
 }
 
 

@@ -62,9 +62,9 @@ class _Pass:
     def __init__(self, call: Call, upstream: Upstream | None, tiles: Tiles | None) -> None:
         q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, table, slots, *rest = call
         (queries, heads, head_size), (kv_heads, value_size) = q.shape, v.shape[-2:]
-        (slopes, sinks, seed, *_), keys, cache = rest, call.key_slots, None
+        (slopes, sinks, seed, *_), keys, cache = rest, k.shape[0], None
         if table is not None:
-            slots_dtype = None if slots is None else slots.dtype
+            keys, slots_dtype = call.key_slots, None if slots is None else slots.dtype
             cache = CacheClass(table.dtype, slots_dtype, one_page=table.shape[1] == 1)
         self.card = card = current_card()
         self.group, sequences = heads // kv_heads, cu_q.numel() - 1
@@ -146,9 +146,10 @@ class Forward(_Pass):
         self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
         self.grid = (gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs), 1, 1)
         self.out_strides = (shape.heads * shape.value_size, shape.value_size)
-        self.decoding = grids = decoding.grids(
-            call, self.card.multiprocessors, kernel.most_programs
-        )
+        grids = None
+        if shape.cache or call.k.shape[0] > call.q.shape[0]:  # training's steps need not ask
+            grids = decoding.grids(call, self.card.multiprocessors, kernel.most_programs)
+        self.decoding = grids
         self.decode_rows = 0 if grids is None else grids.rows
         if grids is not None:
             self.decode_kernels = compiler.decode_kernels(self.card, shape)
