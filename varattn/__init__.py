@@ -17,8 +17,10 @@ from varattn.api.flash_attn import (
 from varattn.api.kvcache import flash_attn_with_kvcache
 from varattn.api.merge import merge
 from varattn.api.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
+from varattn.api.parallel import context_parallel_attention
 from varattn.hf.autopack import autopack
 from varattn.hf.check import check_packing
+from varattn.hf.parallel import context_parallel, context_parallel_batch
 from varattn.plan import Plan
 
 __all__ = [
@@ -26,6 +28,9 @@ __all__ = [
     "VarlenAttention",
     "autopack",
     "check_packing",
+    "context_parallel",
+    "context_parallel_attention",
+    "context_parallel_batch",
     "cu_seqlens_from_position_ids",
     "flash_attn_func",
     "flash_attn_kvpacked_func",

@@ -80,7 +80,7 @@ def _compare(run: Callable[[Any, bool], Tensor], eager: Any, ours: Any) -> tuple
             got, failure = run(ours, True), None
         except Exception as error:
             got, failure = None, error
-    agrees = got is not None and _agree(got, want)
+    agrees = got is not None and agree(got, want)
     if run is _autopack and any("leaves this batch padded" in str(x.message) for x in caught):
         return LEFT_PADDED, "", agrees  # and so it fares as in the padded check
     if isinstance(failure, NotImplementedError) and "varattn" in str(failure):
@@ -94,7 +94,7 @@ def _compare(run: Callable[[Any, bool], Tensor], eager: Any, ours: Any) -> tuple
     if agrees:
         return OK if kernel.called else DENSE if dense.called else UNUSED, "", True
     return (
-        (AS_SDPA if run is not _packed and _agree(got, _with_sdpa(run, eager)) else WRONG),
+        (AS_SDPA if run is not _packed and agree(got, _with_sdpa(run, eager)) else WRONG),
         "",
         False,
     )
@@ -106,7 +106,7 @@ def _with_sdpa(run: Callable[[Any, bool], Tensor], eager: Any) -> Tensor:
     return run(model, False)
 
 
-def _agree(got: Any, want: Tensor) -> bool:
+def agree(got: Any, want: Tensor) -> bool:
     return got.shape == want.shape and bool(
         (got - want).abs().max() <= _TOLERANCE * want.abs().max()
     )
@@ -154,7 +154,7 @@ def _packed(model: Any, ours: bool) -> Tensor:
     """With a cache and without: with position ids, with boundaries too, and with other forms."""
     if not ours:
         alone = torch.cat([model(input_ids=x[None]).logits[0] for x in _examples()])
-        if _agree(model(input_ids=torch.cat(_examples())[None]).logits[0], alone):
+        if agree(model(input_ids=torch.cat(_examples())[None]).logits[0], alone):
             raise ValueError("a leak would not show")
         return alone.repeat(8, 1)
     collate = transformers.DataCollatorWithFlattening(

@@ -18,6 +18,10 @@ def may_read(boundaries: Tensor) -> bool:
     return value == "1" or boundaries.is_cpu
 
 
+def checks_are_on() -> bool:
+    return _check_setting() == "1"
+
+
 def read_boundaries(name: str, cu_seqlens: Tensor) -> Indices:
     """The boundaries as an array. They start at 0 or later, and never decrease."""
     cu = cu_seqlens.cpu().numpy().astype(np.int64, copy=False)

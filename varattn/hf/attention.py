@@ -13,7 +13,7 @@ from varattn.hf.describe import described
 from varattn.hf.documents import Documents, documents_in, starts_of, within_documents
 from varattn.hf.mask import Mask
 from varattn.hf.mode import mode
-from varattn.hf.plan import UNFIT_FOR_AUTOPACK, Dense, Planned
+from varattn.hf.plan import Dense, Planned
 
 # Keywords that may carry a tensor: those that we read, and those meant for others.
 _KNOWN_TENSORS = frozenset(
@@ -52,8 +52,8 @@ def attention(
 
     way = mode()
     mask = way.mask_in(attention_mask)
-    if mask is None and queries > 1 and batches.packed_row() is not None:
-        raise NotImplementedError(UNFIT_FOR_AUTOPACK)
+    if mask is None and queries > 1 and (row := batches.packed_row()) is not None:
+        raise NotImplementedError(row.unfit)
     if attention_mask is None:
         causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
         window = kwargs.get("sliding_window")

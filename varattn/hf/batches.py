@@ -19,6 +19,7 @@ from varattn.hf.mask import PackedRow
 from varattn.hf.mode import mode
 
 PACKER = "_varattn_packer"  # the attribute that `autopack` gives each of a model's parts
+SLICER = "_varattn_slicer"  # and that `context_parallel` does
 
 
 @dataclasses.dataclass
@@ -39,6 +40,10 @@ class Batch:
     unpacking: Any = None
     head: Any = None
     scored: Any = None
+
+    # What `context_parallel` notes, besides `row`. `inputs` are then those of the whole row.
+    own_arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    loss_part: Any = None
 
     def callers(self) -> list["Batch"]:
         """This batch, and those of the models around it, the outermost last."""
@@ -81,7 +86,7 @@ def current(batch: int, queries: int) -> Batch | None:
 
 
 def packed_row() -> PackedRow | None:
-    """The row that autopack has made of the running batch, if it has."""
+    """The row that autopack or `context_parallel` has made of the running batch, if any."""
     noted = innermost()
     return None if noted is None else noted.row
 
@@ -142,7 +147,15 @@ def _enter(
     model = (
         module if isinstance(module, transformers.PreTrainedModel) else adapters.model_in(module)
     )
+    slicer = getattr(model, SLICER, None)
+    if slicer is not None and not tracing.values_are_known():
+        return slicer.untraced(_enter, names, upstream, module, args, kwargs)
     if model.config._attn_implementation != NAME:
+        if slicer is not None:
+            raise RuntimeError(
+                "this model's attention was changed after varattn.context_parallel, and would stay "
+                'within each rank\'s slice; set it back to "varattn", or pass enabled=False there'
+            )
         return args, kwargs
     outer = innermost()
     while outer is not None and _holds(outer, module):  # an interrupt skipped its `_leave`
@@ -152,6 +165,8 @@ def _enter(
     if outer is not None and outer.row is not None:  # the padded batch has been screened
         noted.row = outer.row
         return args, kwargs
+    if slicer is not None:
+        given = slicer.whole_row(noted, given)
     if continuous.KEYWORD in given or (outer is not None and outer.is_continuous):
         noted.is_continuous = True
         return args, kwargs
@@ -170,7 +185,9 @@ def _enter(
     changes = _screen_and_complete(model, upstream, noted, inputs, names)
     if "attention_mask" in kwargs and "attention_mask" not in changes:
         changes["attention_mask"] = mode().adopt(kwargs["attention_mask"], noted.for_attention())
-    if (packer := getattr(model, PACKER, None)) is not None:
+    if slicer is not None:
+        changes = slicer.enter(noted, inputs)
+    elif (packer := getattr(model, PACKER, None)) is not None:
         changes |= packer.enter(noted, inputs)
     args = tuple(changes.pop(names[i], x) if i < len(names) else x for i, x in enumerate(args))
     return args, {**kwargs, **changes}
@@ -236,8 +253,9 @@ def _leave(module: Any, args: Any, output: Any) -> Any:
         return None
     _running.innermost.batch = outer = noted.outer
     changed = None
-    if output is not None and (packer := getattr(noted.model, PACKER, None)) is not None:
-        output = changed = packer.leave(noted, output)
+    helper = getattr(noted.model, SLICER, None) or getattr(noted.model, PACKER, None)
+    if output is not None and helper is not None:
+        output = changed = helper.leave(noted, output)
     # What an inner model returns may never be used, as a pooler's output often is not.
     if noted.inputs is not None and (outer is None or not outer.saw_documents):
         screening.look_at_outputs(noted.model, noted.inputs, output)

@@ -11,7 +11,7 @@ from varattn.hf import model_table, telling
 from varattn.hf.documents import is_numbered
 from varattn.hf.inputs import Inputs, cache_in
 
-_IGNORED = -100  # the label that transformers' losses leave out
+IGNORED = -100  # the label that transformers' losses leave out
 _CURE = "Set each document's first label to -100, as DataCollatorWithFlattening does."
 
 
@@ -33,9 +33,9 @@ def labels(model: Any, inputs: Inputs, vouched: bool) -> dict[str, Tensor]:
     if not isinstance(wanted, Tensor) or wanted.shape != starts.shape:
         return {}
 
-    crossing = starts.to(wanted.device) & (wanted != _IGNORED)
+    crossing = starts.to(wanted.device) & (wanted != IGNORED)
     crossing[:, 0] = False
-    shifts = model_table.quirks(model.config.get_text_config()).shifts_labels
+    shifts = model_table.shifts_labels(model)
     if not (shifts and vouched and model_table.has_upstream_forward(type(model))):
         # Its labels may have been shifted already, unless they are the tokens themselves.
         if tokens.shape != wanted.shape:
@@ -45,13 +45,13 @@ def labels(model: Any, inputs: Inputs, vouched: bool) -> dict[str, Tensor]:
                 f"labels, the document before learns to predict it. {_CURE}",
             )
             return {}
-        crossing = crossing & ((wanted == tokens.to(wanted.device)) | (wanted == _IGNORED)).all()
+        crossing = crossing & ((wanted == tokens.to(wanted.device)) | (wanted == IGNORED)).all()
     telling.warn_if(
         crossing.any(),
         "varattn ignores labels that make a document predict the next one's first token, but a "
         f"trainer that counts labels itself still counts them, which shrinks the loss. {_CURE}",
     )
-    return {"labels": wanted.masked_fill(crossing, _IGNORED)}
+    return {"labels": wanted.masked_fill(crossing, IGNORED)}
 
 
 def attention_mask(model: Any, inputs: Inputs, names: tuple[str, ...]) -> dict[str, Tensor]:

@@ -13,13 +13,23 @@ from varattn.hf.sequences import Sequences
 
 
 class PackedRow(NamedTuple):
-    """The one row that autopack has made of a padded batch."""
+    """The one row that autopack has made of a padded batch, or that ranks each run a slice of."""
 
     sequences: Sequences
-    tokens: int
-    width: int  # of the padded batch
+    tokens: int  # that this process runs
+    width: int  # of the padded batch, or of the whole row
     shares: bool  # some rows have a prefix in common
     keeps_holes: bool  # tokens lie as far apart as they did
+    group: Any = None  # the ranks that hold the slices
+
+    @property
+    def unfit(self) -> str:
+        """The error for a mask that the row cannot stand for."""
+        name = "autopack" if self.group is None else "context_parallel"
+        return (
+            f"this model's attention has a mask that varattn.{name} did not foresee, and cannot "
+            f"keep in a packed row; call varattn.{name} with enabled=False"
+        )
 
 
 @dataclasses.dataclass

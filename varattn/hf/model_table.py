@@ -127,6 +127,12 @@ def quirks(config: Any) -> Quirks:
     return _QUIRKS.get(config.model_type, _USUAL)
 
 
+def shifts_labels(model: Any) -> bool:
+    """Whether each token predicts the next slot's label."""
+    generates = isinstance(model, transformers.GenerationMixin)
+    return generates and quirks(model.config.get_text_config()).shifts_labels
+
+
 def is_text(config: Any) -> bool:
     return hasattr(config, "vocab_size")
 

@@ -1,5 +1,6 @@
 """Turns a mask and a batch's documents into a Plan, or into a dense mask."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from varattn import tracing
+from varattn.api import parallel
 from varattn.api.packing import longest
 from varattn.hf import telling
 from varattn.hf.boundaries import padded_boundaries, with_chunks, with_row_starts
@@ -22,11 +24,6 @@ from varattn.hf.sequences import (
     require_no_documents_after_a_prefix,
 )
 from varattn.plan import Plan
-
-UNFIT_FOR_AUTOPACK = (
-    "this model's attention has a mask that varattn.autopack did not foresee, and cannot keep in a "
-    "packed row; call varattn.autopack(model, enabled=False)"
-)
 
 
 class Planned(NamedTuple):
@@ -44,6 +41,7 @@ class Packed(NamedTuple):
     sequences: Sequences
     longest_q: int | Tensor | None
     longest_k: int | Tensor | None
+    group: Any = None  # the ranks, if each has one slice of the sequences' tokens
 
     def on(self, device: torch.device) -> Planned:
         cu_q, cu_k, used_k, parents, bidirectional = self.sequences
@@ -57,6 +55,8 @@ class Packed(NamedTuple):
         )
         if parents is not None:
             plan._make_forest(to_device(parents, device), to_device(bidirectional, device))
+        if self.group is not None:
+            return Planned(functools.partial(parallel.attend, plan, self.group), self.keys)
         return Planned(plan, self.keys)
 
 
@@ -114,7 +114,7 @@ def work_out(mask: Mask, documents: Documents, dense: bool, cut_rows: Callable[.
 
 
 def _of_a_packed_row(mask: Mask, row: PackedRow, pattern: Pattern | None) -> Packed:
-    """autopack has judged the model by its config. Its masks show whether that was right."""
+    """The model has been judged by its config. Its masks show whether that was right."""
     if (
         pattern is None
         or not mask.packable
@@ -123,16 +123,16 @@ def _of_a_packed_row(mask: Mask, row: PackedRow, pattern: Pattern | None) -> Pac
         or 0 < pattern.chunk < row.width
         or (min(pattern.left, pattern.right or row.width) < row.width - 1 and not row.keeps_holes)
     ):
-        raise NotImplementedError(UNFIT_FOR_AUTOPACK)
+        raise NotImplementedError(row.unfit)
     if pattern.images is not None:
-        telling.raise_if((pattern.images >= 0).any(), NotImplementedError, UNFIT_FOR_AUTOPACK)
-    return _with_hints(mask.keys, pattern, row.sequences)
+        telling.raise_if((pattern.images >= 0).any(), NotImplementedError, row.unfit)
+    return _with_hints(mask.keys, pattern, row.sequences, row.group)
 
 
-def _with_hints(keys: int, pattern: Pattern, sequences: Sequences) -> Packed:
+def _with_hints(keys: int, pattern: Pattern, sequences: Sequences, group: Any = None) -> Packed:
     """For sequences that are on the host."""
     hints = longest(sequences.cu_q.diff()), longest(sequences.cu_k.diff())
-    return Packed(keys, pattern.window, sequences, *hints)
+    return Packed(keys, pattern.window, sequences, *hints, group)
 
 
 def _refuse_jit_trace() -> None:

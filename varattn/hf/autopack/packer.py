@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -171,8 +170,7 @@ def _adapters_of(callers: list[Batch]) -> list[Any]:
 def _labelled(noted: Batch, asked: Inputs, real: Tensor) -> Tensor:
     """The slots that predict a label."""
     model, marks = noted.callers()[-1].model, torch.zeros_like(real)
-    shifts = isinstance(model, transformers.GenerationMixin)
-    shifts = shifts and model_table.quirks(model.config.get_text_config()).shifts_labels
+    shifts = model_table.shifts_labels(model)
     for name in ("labels", "shift_labels"):
         labels = asked.given.get(name)
         if isinstance(labels, Tensor) and labels.shape == real.shape:

@@ -27,7 +27,7 @@ def turn_on(model: Any, share_prefixes: bool) -> None:
     turn_off(model)
     warner = limits.Warner()
     if (cause := limits.of_the_model(model)) is not None:
-        for part in _parts(model):
+        for part in parts_of(model):
             part.register_forward_pre_hook(limits.Reminder(warner, cause))
         return
 
@@ -35,7 +35,7 @@ def turn_on(model: Any, share_prefixes: bool) -> None:
     earlier = {name: x._attn_implementation for name, x in configs.items() if x is not None}
     setattr(model, _EARLIER_ATTENTION, {"": model.config._attn_implementation, **earlier})
     model.set_attn_implementation(NAME)
-    for part in _parts(model):
+    for part in parts_of(model):
         batches.watch(part, part)  # `set_attn_implementation` does nothing if it was ours already
         setattr(
             part, batches.PACKER, Packer(part, screening.head_of(model), share_prefixes, warner)
@@ -45,7 +45,7 @@ def turn_on(model: Any, share_prefixes: bool) -> None:
 
 
 def turn_off(model: Any) -> None:
-    for part in _parts(model):
+    for part in parts_of(model):
         vars(part).pop(batches.PACKER, None)
         hooks = part._forward_pre_hooks
         for key in [key for key, hook in hooks.items() if isinstance(hook, limits.Reminder)]:
@@ -62,5 +62,5 @@ def _outermost(module: torch.nn.Module) -> list[Any]:
     return [model for child in module.children() for model in _outermost(child)]
 
 
-def _parts(model: Any) -> list[Any]:
+def parts_of(model: Any) -> list[Any]:
     return [part for part in model.modules() if isinstance(part, PreTrainedModel)]
