@@ -10,7 +10,7 @@ _SLOW_FILES = (
     *("cuda/test_kernels.py", "tools/test_gpu_check.py", "tools/test_emulator.py"),
     *("hopper/test_kernels.py", "hopper/test_launch.py", "hopper/test_planted_faults.py"),
     *("tools/test_emulator_tma.py", "cli/test_child.py", "hf/test_whole_rows.py"),
-    *("hf/test_continuous.py", "project/test_stand_in.py"),
+    *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),

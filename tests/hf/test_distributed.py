@@ -1,16 +1,17 @@
-"""DDP and FSDP2 in two real processes, against one. torchrun runs this file as its worker."""
-
-import subprocess
-import sys
+"""DDP and FSDP2 in two real processes, against one."""
 
 import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 import varattn
-from tests import ROOT, models
+from tests import models, ranks
 
 batches = [models.examples([9, 20, 3, 12], seed) for seed in range(3)]
+
+
+def test_on_two_processes():
+    ranks.assert_passes(__name__, 2)
 
 
 def train(model, collate, share=slice(None), processes=1):
@@ -23,9 +24,7 @@ def train(model, collate, share=slice(None), processes=1):
     return [getattr(x, "full_tensor", x.detach)() for x in model.parameters()]
 
 
-def work(path):
-    models.DEVICE = "cpu"
-    distributed.init_process_group("gloo")
+def check_ddp_and_fsdp2():
     rank, mesh = distributed.get_rank(), distributed.init_device_mesh("cpu", (2,))
 
     def sharded(model):
@@ -42,22 +41,6 @@ def work(path):
         weights.append(train(spread(models.tiny("qwen2", "varattn")), collate, share, 2))
         autopacked = spread(varattn.autopack(models.tiny("qwen2")))
         weights.append(train(autopacked, models.with_labels, share, 2))
-    if rank == 0:
-        torch.save(weights, path)
-    distributed.destroy_process_group()
-
-
-def test_ddp_and_fsdp2(tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "DEVICE", "cpu")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "-m", "tests.hf.test_distributed", tmp_path / "weights.pt"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
     want = train(models.tiny("qwen2"), models.with_labels)
-    models.assert_close(torch.load(tmp_path / "weights.pt"), [want] * 4)
+    models.assert_close(weights, [want] * 4)
     assert not torch.allclose(want[1], list(models.tiny("qwen2").parameters())[1], atol=1e-3)
-
-
-if __name__ == "__main__":
-    work(sys.argv[1])

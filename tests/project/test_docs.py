@@ -88,6 +88,35 @@ def test_recipes_in_a_shell(recipes):
     assert Path("tuned/model.safetensors").exists()
 
 
+def test_the_recipe_for_context_parallelism(tmp_path):
+    page = ROOT / "docs" / "parallel.md"
+    (script,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    (tmp_path / "train.py").write_text(script)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        torchrun + shlex.split(shell_of(page))[1:],
+        cwd=tmp_path,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+    exec(script.partition("device = ")[0], names := {})  # the model, with sdpa, and the examples
+    model, rows = names["model"], [torch.tensor([x["input_ids"]]) for x in names["examples"]]
+    optimizer, want = torch.optim.AdamW(model.parameters(), lr=0.003), []
+    for _ in range(4):
+        scored = sum(row.numel() - 1 for row in rows)
+        loss = sum(model(row, labels=row, num_items_in_batch=scored).loss for row in rows)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        want.append(loss.item())
+    got = list(map(float, re.findall(r"^loss (.*)", done.stdout, re.M)))
+    assert got == pytest.approx(want, abs=1e-5)
+    assert want[-1] < want[0] - 0.1
+
+
 def test_links():
     links = [(page, x) for page in PAGES for x in re.findall(r"\]\(([\w./-]+)", page.read_text())]
     assert links

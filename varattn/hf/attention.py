@@ -144,7 +144,7 @@ def _refuse_unhandled(config: Any, kwargs: dict[str, Any]) -> None:
     if internals.context_parallel_is_active():
         raise NotImplementedError(
             "torch's context_parallel exchanges keys only for SDPA, so varattn would attend within "
-            'each shard alone; use attn_implementation="sdpa" there'
+            'each shard alone; use varattn.context_parallel, or attn_implementation="sdpa"'
         )
     for name, value in kwargs.items():
         if name not in _KNOWN_TENSORS and isinstance(value, Tensor):

@@ -251,9 +251,12 @@ def _leave(module: Any, args: Any, output: Any) -> Any:
         noted = noted.outer
     if noted is None:
         return None
+    slicer = getattr(noted.model, SLICER, None)
+    if slicer is not None and not tracing.values_are_known():
+        return slicer.untraced(_leave, module, args, output)
     _running.innermost.batch = outer = noted.outer
     changed = None
-    helper = getattr(noted.model, SLICER, None) or getattr(noted.model, PACKER, None)
+    helper = slicer or getattr(noted.model, PACKER, None)
     if output is not None and helper is not None:
         output = changed = helper.leave(noted, output)
     # What an inner model returns may never be used, as a pooler's output often is not.

@@ -131,8 +131,9 @@ def _of_a_packed_row(mask: Mask, row: PackedRow, pattern: Pattern | None) -> Pac
 
 def _with_hints(keys: int, pattern: Pattern, sequences: Sequences, group: Any = None) -> Packed:
     """For sequences that are on the host."""
-    hints = longest(sequences.cu_q.diff()), longest(sequences.cu_k.diff())
-    return Packed(keys, pattern.window, sequences, *hints, group)
+    known = tracing.values_are_known()
+    most_q, most_k = (longest(cu.diff()) if known else None for cu in sequences[:2])
+    return Packed(keys, pattern.window, sequences, most_q, most_k, group)
 
 
 def _refuse_jit_trace() -> None:
