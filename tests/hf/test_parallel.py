@@ -1,8 +1,7 @@
 """Models whose rows are cut across real processes, against one process."""
 
 import copy
-import os
-from unittest import mock
+import pickle
 
 import peft
 import pytest
@@ -40,6 +39,8 @@ def test_a_batch_is_joined_padded_and_shifted_before_the_cut():
         assert (one["cu_seq_lens_q"].tolist(), one["n"]) == ([0, 3, 5, 6, 9, 12], 3)
     with pytest.raises(ValueError, match="labels must be a tensor of one number a token"):
         slice_of(batch | {"labels": ids[:, 0]}, 0, 4)
+    with pytest.raises(ValueError, match="padded on the left"):
+        slice_of(with_labels(ROWS, "left"), 0, 4)
     with pytest.raises(ValueError, match="must hold input_ids"):
         slice_of({"input_ids": ids.tolist()}, 0, 4)
 
@@ -93,6 +94,20 @@ def check_every_form_of_batch():
     compare(model, flattened(ROWS, return_flash_attn_kwargs=True), group, items=70)
     compare(model, with_labels(ROWS), group)
     compare(model, flattened(examples([2])), group)  # fewer tokens than ranks
+
+
+def check_the_backbone_by_itself_and_tuples():
+    group, batch = distributed.group.WORLD, flattened(examples([9, 20, 15]))
+    alone, ours = tiny("llama", "varattn"), varattn.context_parallel(tiny("llama"), group)
+    own = varattn.context_parallel_batch(batch, group) | {"return_dict": False}
+    assert_close(ours.model(**own)[0], alone.model(**batch)[0].chunk(4, 1)[group.rank()])
+    assert_close(ours(**own)[0], alone(**batch).loss)
+
+
+def check_a_term_beside_the_cross_entropy_keeps_its_weight():
+    settings = peft.AdaLoraConfig(task_type="CAUSAL_LM", total_step=9)
+    model = peft.get_peft_model(tiny("llama", "varattn"), settings)
+    compare(model, flattened(ROWS), distributed.group.WORLD, items=160)
 
 
 def check_an_encoder():
@@ -158,13 +173,21 @@ def check_what_cannot_be_cut_raises():
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    own_loss = tiny("llama")
+    own_loss.loss_function = lambda logits, labels, **_: logits.sum()
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     for model, cause in (
         (tiny("llama", rope_parameters=rope, max_position_embeddings=16), "past 16 positions"),
         (peft.get_peft_model(tiny("llama"), prompts), "prompt tuning"),
+        (own_loss, "how the loss of LlamaForCausalLM divides"),
+        (transformers.GPT2DoubleHeadsModel(tiny_config("gpt2")), "how the loss"),
     ):
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)(**batch)
+
+    roberta = varattn.context_parallel(tiny_model(tiny_config("roberta"), "eager"), group)
+    with pytest.raises(NotImplementedError, match="needs position_ids"):
+        roberta(**varattn.context_parallel_batch(with_labels(ROWS), group))
 
     model, ids = varattn.context_parallel(tiny("llama"), group), batch["input_ids"]
     local = torch.tensor([0, ids.shape[1]])
@@ -176,11 +199,15 @@ def check_what_cannot_be_cut_raises():
     ):
         with pytest.raises(kind, match=cause):
             model(**batch | changes)
-    with (
-        mock.patch.dict(os.environ, VARATTN_CHECK="1"),
-        pytest.raises(ValueError, match="ranks disagree on input_ids"),
-    ):
+    with pytest.raises(ValueError, match="ranks disagree on input_ids"):
         model(ids[:, group.rank() :])
+    own_batch = flattened(examples([9 + group.rank(), 39 - group.rank()]))
+    with pytest.raises(ValueError, match="ranks disagree on cu_seq_lens_q"):
+        model(**varattn.context_parallel_batch(own_batch, group))
+    with pytest.raises(NotImplementedError, match="not its forward"):
+        model.forward(**batch)
+    with pytest.raises(TypeError, match="save_pretrained"):
+        pickle.dumps(model)
     with pytest.raises(NotImplementedError, match="enabled=False"):
         model.generate(ids, max_new_tokens=2)
     model.set_attn_implementation("sdpa")
@@ -192,7 +219,8 @@ def check_what_cannot_be_cut_raises():
 
 def check_what_differs_warns():
     group = distributed.group.WORLD
-    batch = varattn.context_parallel_batch({"input_ids": torch.ones(1, 16).long()}, group)
+    ids = torch.ones(1, 16).long()
+    batch = varattn.context_parallel_batch({"input_ids": ids, "labels": ids}, group)
     experts = tiny("mixtral", output_router_logits=True)
     encoder = transformers.AutoModel.from_config(tiny_config("bert", MASKED))
     for model, cause in ((experts, "auxiliary loss"), (encoder, "pooler_output")):

@@ -1,5 +1,7 @@
 """The stand-in's own functions. tests/project/test_stand_in.py imports them as `flash_attn`."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -13,6 +15,13 @@ from varattn.integrations.flash_attn.utils.distributed import all_gather
 
 OPTIONS = {"dropout_p": 0.0, "softmax_scale": 0.2, "causal": False, "softcap": 0.0}
 OPTIONS |= {"window_size_left": -1, "window_size_right": -1, "alibi_slopes": None}
+
+
+def test_ring_attention_can_read_the_signatures():
+    """It uses `getfullargspec`, which does not see through a decorator."""
+    for name in ("forward", "backward", "varlen_forward", "varlen_backward"):
+        function = getattr(interface, f"_flash_attn_{name}")
+        assert set(OPTIONS) < set(inspect.getfullargspec(function).args)
 
 
 def by_autograd(function, inputs, dout):

@@ -43,7 +43,7 @@ class Batch:
 
     # What `context_parallel` notes, besides `row`. `inputs` are then those of the whole row.
     own_arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
-    loss_part: Any = None
+    loss_weight: Tensor | None = None
 
     def callers(self) -> list["Batch"]:
         """This batch, and those of the models around it, the outermost last."""

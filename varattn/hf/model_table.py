@@ -133,6 +133,23 @@ def shifts_labels(model: Any) -> bool:
     return generates and quirks(model.config.get_text_config()).shifts_labels
 
 
+def has_the_usual_loss(model: Any) -> bool:
+    """Whether its loss is transformers' cross-entropy of each token, and nothing else's."""
+    kind, config = type(model), type(model.config)
+    if not has_upstream_forward(kind) or head_of(kind, config) is not Head.PER_TOKEN:
+        return False
+    mappings = (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    )
+    is_listed = any(config in x and isinstance(model, x[config]) for x in mappings)
+    own_function = model.loss_function.__module__.partition(".")[0] not in (
+        "transformers",
+        "varattn",
+    )
+    return (is_listed or not isinstance(model, transformers.GenerationMixin)) and not own_function
+
+
 def is_text(config: Any) -> bool:
     return hasattr(config, "vocab_size")
 

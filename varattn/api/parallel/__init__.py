@@ -11,7 +11,7 @@ from torch import Tensor
 
 from varattn import backends, tracing
 from varattn.api.parallel import exchange, heads, ranks
-from varattn.backends.boundaries import may_read, read_sequences
+from varattn.backends.boundaries import checks_are_on, may_read, read_sequences
 from varattn.backends.call import Call
 from varattn.plan import Plan
 from varattn.plan.checks import NO_WINDOW
@@ -73,7 +73,8 @@ def context_parallel_attention(
         "dropout_p": dropout_p,
         "return_lse": return_lse,
     }
-    ranks.require_agreement(group, {"q": q, "k": k, "v": v}, of_the_batch | of_the_layer)
+    if tracing.values_are_known() and checks_are_on():
+        ranks.require_agreement(group, {"q": q, "k": k, "v": v}, of_the_batch | of_the_layer)
     plan = Plan(max_seqlen=max_seqlen, max_seqlen_k=max_seqlen_k, **of_the_batch)
     return attend(plan, group, q, k, v, **of_the_layer)
 

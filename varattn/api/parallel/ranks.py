@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from varattn import tracing
-from varattn.backends.boundaries import checks_are_on
-
 
 def process_group(group: Any) -> Any:
     if isinstance(group, distributed.DeviceMesh):
@@ -28,13 +25,11 @@ def process_group(group: Any) -> Any:
 
 
 def require_agreement(group: Any, slices: dict[str, Any], shared: dict[str, Any]) -> None:
-    """Under VARATTN_CHECK=1, raise on every rank unless all were given the same arguments.
+    """Raise on every rank unless all were given the same arguments.
 
     Of `slices`, only the kinds are compared. Ranks that agree also pass or fail later checks
     together, so none is left waiting in a collective.
     """
-    if not tracing.values_are_known() or not checks_are_on():
-        return
     own = {name: _described(x, with_values=False) for name, x in slices.items()}
     own |= {name: _described(x, with_values=True) for name, x in shared.items()}
     everyone: list[Any] = [None] * group.size()

@@ -43,7 +43,12 @@ def slice_of(batch: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
         labels = by_token["labels"]
         by_token["shift_labels"] = shifted(labels.masked_fill(starts.to(labels.device), IGNORED))
     if "attention_mask" in by_token:
-        by_token["attention_mask"] = by_token["attention_mask"] != 0
+        by_token["attention_mask"] = real = by_token["attention_mask"] != 0
+        if (~real[:, 0] & real.any(1)).any():
+            raise ValueError(
+                "a row is padded on the left, and once the rows are joined its pads would belong "
+                'to the row before; pack the batch, or set padding_side="right"'
+            )
 
     share = max(-(-rows * width // size), LEAST_WIDTH)
     extra = share * size - rows * width

@@ -1,34 +1,27 @@
 """Lets varattn see the whole row, while the model runs one slice of it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from varattn.api.packing import boundaries_at
 from varattn.api.parallel import as_if_whole, ranks
-from varattn.hf import NAME, adapters, batches, continuous, model_table, screening, telling
+from varattn.hf import NAME, adapters, batches, continuous, model_table, screening
 from varattn.hf.autopack import limits
 from varattn.hf.autopack.switch import models_in, parts_of
 from varattn.hf.batches import Batch
-from varattn.hf.completing import IGNORED
 from varattn.hf.inputs import Inputs, tokens_in
 from varattn.hf.mask import PackedRow
-from varattn.hf.parallel.batch import BOUNDARY_KEYWORDS, LEAST_WIDTH, shifted
+from varattn.hf.parallel import loss
+from varattn.hf.parallel.batch import BOUNDARY_KEYWORDS, LEAST_WIDTH
 from varattn.hf.sequences import Sequences, chains
 from varattn.hf.transfer import on_the_host
 
 # They have one number a token, so gathering them costs next to nothing.
 _BY_TOKEN = (*limits.BY_TOKEN, "seq_idx", "labels", "shift_labels")
 _TURN_OFF = "call varattn.context_parallel(model, group, enabled=False), and give it whole rows"
-
-
-class _LossPart(NamedTuple):
-    """The labels that a slice's loss is the mean over, and what their sum is to be divided by."""
-
-    count: Tensor
-    divisor: Tensor
 
 
 def switch(module: Any, group: Any) -> None:
@@ -54,6 +47,12 @@ class Slicer:
     def __deepcopy__(self, memo: Any) -> "Slicer":
         return self  # a process group cannot be copied
 
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a model under varattn.context_parallel cannot be pickled, as its process group "
+            "cannot; use save_pretrained, or first call context_parallel with enabled=False"
+        )
+
     @torch.compiler.disable
     def untraced(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The whole row's values must be read, which traced code cannot do."""
@@ -61,6 +60,10 @@ class Slicer:
 
     def whole_row(self, noted: Batch, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments that one process would get. Embeddings are whole only in their shape."""
+        # This comes before any collective, as one rank often generates alone.
+        caches = noted.has_a_cache or given.get("use_cache") or continuous.KEYWORD in given
+        if caches or _keeps_few_logits(given):
+            _refuse("a cache, or logits_to_keep, would hold only this rank's tokens")
         slices = {name: given.get(name) for name in _BY_TOKEN}
         cu = given.get("cu_seq_lens_q")
         ranks.require_agreement(self._group, slices, {"cu_seq_lens_q": cu})
@@ -70,9 +73,6 @@ class Slicer:
                 f"under varattn.context_parallel a model takes one row of {LEAST_WIDTH} or more "
                 "tokens; varattn.context_parallel_batch makes it from any batch"
             )
-        caches = noted.has_a_cache or given.get("use_cache") or continuous.KEYWORD in given
-        if caches or _keeps_few_logits(given):
-            _refuse("a cache, or logits_to_keep, would hold only this rank's tokens")
         if not model_table.shifts_labels(noted.model):
             slices["shift_labels"] = None
         elif slices["shift_labels"] is not None:
@@ -98,6 +98,8 @@ class Slicer:
         real = inputs.tokens.new_ones(1, total, dtype=torch.bool) if mask is None else mask != 0
         positions = given["position_ids"]
         if positions is None:
+            if inputs.packed is not None and inputs.packed:
+                _refuse("this model needs position_ids that say where each document starts")
             backbone = next(filter(limits.is_backbone, parts_of(model)))
             positions = model_table.default_positions(backbone, inputs.tokens, real)
         _refuse(_why_not(noted, inputs, positions))
@@ -110,43 +112,10 @@ class Slicer:
         changes |= {"attention_mask": real[:, own], "position_ids": positions[:, own]}
         if getattr(model.config.get_text_config(), "use_cache", False):
             changes["use_cache"] = False
-        if noted.own_arguments.get("labels") is None:
-            return changes
-
-        labels = given["labels"]
-        if model_table.shifts_labels(model):
-            labels = shifted(labels) if given["shift_labels"] is None else given["shift_labels"]
-            changes["shift_labels"] = labels[:, own]
-        elif "shift_labels" in noted.own_arguments:
-            changes["shift_labels"] = None
-        scored, divisor = labels != IGNORED, given.get("num_items_in_batch")
-        if divisor is None:
-            divisor = scored.sum() / self._group.size()
-        else:  # not every model reads it, so `leave` applies it to all
-            changes["num_items_in_batch"] = None
-        noted.loss_part = _LossPart(scored[:, own].sum(), torch.as_tensor(divisor))
-        return changes
+        return changes | loss.arguments(noted, given, own, self._group)
 
     def leave(self, noted: Batch, output: Any) -> Any:
-        """Give the loss the whole row's value, and the gradient of this rank's part in it."""
-        if isinstance(output, dict) and output.get("aux_loss") is not None:
-            telling.warn_if(
-                torch.tensor(True),
-                "under varattn.context_parallel a router's auxiliary loss balances each rank's "
-                "slice by itself, so it differs from one process's",
-            )
-        if noted.loss_part is None:
-            return output
-        mean = output["loss"] if isinstance(output, dict) else output[0]
-        count, divisor = (x.to(mean.device) for x in noted.loss_part)
-        part = torch.where(count > 0, mean, 0) * (count / divisor)  # the mean of nothing is NaN
-        total = part.detach().clone()
-        distributed.all_reduce(total, group=self._group)
-        loss = total / self._group.size() + (part - part.detach())
-        if isinstance(output, dict):
-            output["loss"] = loss
-            return output
-        return loss, *output[1:]
+        return loss.of_the_whole_row(noted, output, self._group)
 
     def _gathered(self, name: str, x: Any, tokens: Tensor) -> Tensor:
         if name == "inputs_embeds":

@@ -82,7 +82,6 @@ def _flash_attn_varlen_forward(
     return out, lse, None, state
 
 
-@torch.no_grad()
 def _flash_attn_varlen_backward(
     dout: Tensor,
     q: Tensor,
@@ -132,9 +131,10 @@ def _flash_attn_varlen_backward(
                 f"{name} is {tuple(x.shape)} on {x.device}; it must be {tuple(shape)} on {q.device}"
             )
     dout, out = dout.to(call.q.dtype), out.to(call.q.dtype)
-    *grads, _ = ops.backward(dout, None, out, _statistics(call, softmax_lse), *call)
-    _fill((dq, dk, dv), grads)
-    return (dout.float() * out).sum(2).T
+    with torch.no_grad():  # as a decorator, it would hide the signature from `getfullargspec`
+        *grads, _ = ops.backward(dout, None, out, _statistics(call, softmax_lse), *call)
+        _fill((dq, dk, dv), grads)
+        return (dout.float() * out).sum(2).T
 
 
 def _flash_attn_forward(
@@ -158,7 +158,6 @@ def _flash_attn_forward(
     return out.unflatten(0, q.shape[:2]), lse_by_row(lse, q), None, state
 
 
-@torch.no_grad()
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -200,6 +199,7 @@ def _statistics(call: Call, lse: Tensor) -> Tensor:
     return torch.stack([(lse / scale).masked_fill(empty, 0), log_sum])
 
 
+@torch.no_grad()
 def _fill(targets: tuple[Tensor | None, ...], grads: list[Tensor]) -> None:
     for target, grad in zip(targets, grads, strict=True):
         if target is not None:
