@@ -33,7 +33,7 @@ FRAMEWORKS = {
         ("openrlhf==0.11.2",),
     ),
     "deepspeed": Framework(
-        ("deepspeed==0.20.*", "accelerate==1.16.0", "transformers==5.27.*", "setuptools")
+        ("deepspeed==0.20.3", "accelerate==1.16.0", "transformers==5.27.1", "setuptools")
     ),
     # ring-flash-attn imports a name that transformers 5 lacks.
     "ring": Framework(("ring-flash-attn==0.1.8", "transformers==4.57.6"), True),
