@@ -23,12 +23,12 @@ class Framework(NamedTuple):
 FRAMEWORKS = {
     "axolotl": Framework(("axolotl==0.21.0",)),
     "unsloth": Framework(("unsloth==2026.10.9", "unsloth-zoo==2026.12.13", "transformers==5.17.0")),
-    "llamafactory": Framework(("llamafactory==0.9.5", "transformers==5.6.0"), True),
+    "llamafactory": Framework(("llamafactory==0.9.5", "transformers==5.5.4"), True),
     "swift": Framework(("ms-swift==4.6.0", "transformers==5.17.0"), True),
     "verl": Framework(("verl==0.9.1", "transformers==5.10.4")),
     # OpenRLHF requires the real flash-attn, which does not build without a GPU.
     "openrlhf": Framework(
-        ("transformers==5.15.0", "deepspeed==0.19.6", "peft", "setuptools"),
+        ("transformers==5.15.0", "deepspeed==0.19.6", "peft", "pylatexenc", "setuptools"),
         True,
         ("openrlhf==0.11.2",),
     ),

@@ -40,7 +40,9 @@ def work():
             lambda *x, function=function: function(*x, cu // 2, max(LENGTHS) // 2, causal=True),
             *map(share, (q, k, v, dout)),
         )
-        torch.testing.assert_close(list(got), list(map(share, want)), rtol=0, atol=1e-5)
+        for name, x, y in zip(("out", "dq", "dk", "dv"), got, want, strict=True):
+            rounded = name == "dq" and share is halves  # that function casts it to bfloat16
+            torch.testing.assert_close(x, share(y), rtol=2**-8 * rounded, atol=1e-5)
     distributed.destroy_process_group()
 
 

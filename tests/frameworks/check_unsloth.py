@@ -1,7 +1,7 @@
 """Unsloth's own attention layers on a packed row, with varattn and with their own SDPA.
 
-With no GPU, varattn's kernels are those of an emulated T4, and Unsloth's Triton kernel for rotary
-positions is left out.
+With no GPU, varattn's kernels are those of an emulated T4, and Unsloth's Triton kernels for rotary
+positions and norms are left out.
 """
 
 import contextlib
@@ -16,6 +16,13 @@ ON_A_GPU = torch.cuda.is_available()
 if not ON_A_GPU:
     os.environ["UNSLOTH_ALLOW_CPU"] = "1"
 importlib.import_module("unsloth")  # it must come before transformers
+WITHOUT_TRITON = {
+    "fast_rope_embedding": lambda q, k, *_, **__: (q, k),
+    "fast_qk_norm_rope": lambda q_norm, k_norm, q, k, *_: (
+        q_norm(q).transpose(1, 2),
+        k_norm(k).transpose(1, 2),
+    ),
+}
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3"])
@@ -52,7 +59,8 @@ def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
     monkeypatch.setattr(attention_dispatch, "_run_attention", attention_dispatch._run_attention)
     with contextlib.ExitStack() as stack:
         if not ON_A_GPU:
-            monkeypatch.setattr(theirs, "fast_rope_embedding", lambda q, k, *_, **__: (q, k))
+            for name, plain in WITHOUT_TRITON.items():
+                monkeypatch.setattr(theirs, name, plain, raising=False)
             monkeypatch.setenv(
                 "VARATTN_BACKEND", stack.enter_context(target_named("cuda-turing")).backend
             )
