@@ -6,13 +6,17 @@ PYTEST = $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test test-quick lint cuda-build test-sanitized test-emulated test-frameworks tiles-check test-oldest tiles-check-oldest gpu-check clean
+.PHONY: demo test test-exhaustive test-floor test-quick lint cuda-build test-sanitized test-emulated test-frameworks tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
 
 test: $(READY)
-	$(PYTEST) -m 'not every_tile' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not every_tile and not exhaustive' $(PYTEST_ARGS)
+
+# The slow cases that `make test` takes only a sample of. tests/sample.py lists them.
+test-exhaustive: $(READY)
+	$(PYTEST) -m exhaustive $(PYTEST_ARGS)
 
 # For everyday work, in under two minutes on two cores. tests/quick.py says what it leaves out.
 test-quick: $(READY)
@@ -66,6 +70,14 @@ OLDEST := VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.* transformers==5.17
 
 test-oldest:
 	$(MAKE) test $(OLDEST)
+
+# transformers 5.6, laid over the usual environment. The tests left out need what that version lacks.
+FLOOR_TESTS := $(foreach name,autopack batches check forms generation masked_tokens training whole_rows,tests/hf/test_$(name).py)
+test-floor: $(READY)
+	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python --target build/floor --no-deps \
+		'transformers==5.6.*' 'tokenizers<0.23' 'huggingface-hub<2' 'kernels<0.13' tomlkit httpx httpcore
+	PYTHONPATH=build/floor PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -q --quick $(FLOOR_TESTS) \
+		-k 'not (modernbert or mamba or paligemma or windows_images_and_holes or pickles or not_saved)' $(PYTEST_ARGS)
 
 tiles-check-oldest:
 	$(MAKE) tiles-check $(OLDEST)

@@ -91,13 +91,13 @@ _TRANSFORMERS = _Registration(
     "transformers.modeling_utils",  # every model imports it
     "ALL_ATTENTION_FUNCTIONS",
     "varattn.hf.register",
-    "transformers 5.17 or newer",
+    "transformers 5.6 or newer",
 )
 _SERVER = _Registration(
     "transformers.cli.serving.model_manager",
     "ModelManager",
     "varattn.hf.register_server",
-    "transformers 5.17 or newer",
+    "transformers 5.6 or newer",
 )
 # Importing this one at once would import Triton.
 _FLOP_COUNTER = _Registration(

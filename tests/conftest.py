@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests import quick
+from tests import quick, sample
 from tests.backends.cpu.native.runner import Runner
 from tests.targets import TARGETS, target_named
 from tools.gpusim import fresh_launches
@@ -48,7 +48,10 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("--quick") and quick.is_slow_file(collection_path)) or None
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` and `-k` select
 def pytest_collection_modifyitems(config, items):
+    for item in sample.exhaustive(items):
+        item.add_marker("exhaustive")
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[x for x in items if not quick.is_quick(x)])
         items[:] = filter(quick.is_quick, items)

@@ -125,7 +125,7 @@ def test_an_image_attended_both_ways(form):
         config = model.config if form == "overlay" else eager.config
         embeddings = torch.zeros(1, 8, 48, device=DEVICE)
         return masking_utils.create_causal_mask(
-            config, embeddings, None, None, or_mask_function=in_image
+            config, embeddings, None, past_key_values=None, or_mask_function=in_image
         )
 
     eager, ours = pair("llama")
@@ -169,7 +169,11 @@ def test_a_mask_function_that_we_do_not_know_still_keeps_documents_apart(kernel_
     rows = examples([5, 4])
     batch, embeddings = flattened(rows), torch.zeros(1, 9, 48, device=DEVICE)
     mask = masking_utils.create_causal_mask(
-        ours.config, embeddings, None, None, and_mask_function=lambda b, h, query, key: key >= 0
+        ours.config,
+        embeddings,
+        None,
+        past_key_values=None,
+        and_mask_function=lambda b, h, query, key: key >= 0,
     )
     assert_close(ours(**batch, attention_mask=mask).logits[0], one_by_one(eager, rows))
     assert not kernel_calls.called

@@ -151,11 +151,11 @@ def _default() -> tuple[str, bool]:
 
 def _integration() -> str:
     if importlib.util.find_spec("transformers") is None:
-        return "not installed; pip install 'transformers>=5.17'"
+        return "not installed; pip install 'transformers>=5.6'"
     try:
         importlib.import_module("varattn.hf.register")
     except Exception as error:
-        return f"varattn cannot register ({first_line(error)}); pip install 'transformers>=5.17'"
+        return f"varattn cannot register ({first_line(error)}); pip install 'transformers>=5.6'"
     hooked = any(
         x.name == "varattn" for x in importlib.metadata.entry_points(group="torch.backends")
     )
