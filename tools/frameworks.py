@@ -52,7 +52,14 @@ def _passes(name: str, folder: Path, varattn: Path, stand_in: Path) -> bool:
     if framework.without_dependencies:
         _uv(*install, "--no-deps", *framework.without_dependencies)
     checks = ROOT / "tests" / "frameworks"
-    command = [python, "-m", "pytest", "-q", "--tb=short", checks / f"check_{name}.py"]
+    command: list[str | Path] = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        checks / f"check_{name}.py",
+    ]
     return subprocess.run(command, cwd=folder).returncode == 0
 
 
@@ -62,7 +69,7 @@ def main() -> int:
     names = parser.parse_args().names or list(FRAMEWORKS)
     if unknown := set(names) - FRAMEWORKS.keys():
         parser.error(f"there is no framework {', '.join(sorted(unknown))}")
-    folder, wheels = ROOT / "build" / "frameworks", []
+    folder, wheels = ROOT / "build" / "frameworks", list[Path]()
     for name, source in (("varattn", ROOT), ("stand_in", ROOT / "stand_in")):
         out = folder / "wheels" / name
         _uv("build", "--wheel", "--clear", "--python", _PYTHON, "--out-dir", out, source)

@@ -55,7 +55,7 @@ struct Task {
 // Whether the caller has stopped the pass.
 bool interrupted(const Task& task);
 
-// Returns true once the task before this one is past `block`, or false if the pass is stopped first.
+// Returns true once the task before this one is past `block`, or false if the pass stops first.
 bool wait_for_turn(const Task& task, int block);
 
 // The same in a forest: once every earlier task is past this key of the pack. `ahead` counts back

@@ -1,7 +1,7 @@
 """The description of one attention call: all that passes between the ops and a backend."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -125,7 +125,9 @@ class Call(NamedTuple):
 
 
 # The tensors come first in both.
-INDEX_FIELDS, TENSOR_FIELDS = Batch._fields.index("longest_q"), Call._fields.index("longest_q")
+INDEX_FIELDS: Final = 8  # written out, so that mypy knows the types in a slice
+TENSOR_FIELDS = Call._fields.index("longest_q")
+assert Batch._fields[INDEX_FIELDS] == "longest_q"
 
 
 class Outputs(NamedTuple):

@@ -33,7 +33,7 @@ def with_cached_keys(
     cache = keywords.get("cache")
     if cache is None:
         return key, value
-    if _takes_keywords(type(cache)):
+    if _takes_keywords(type(cache).update):
         return cache.update(key, value, module.layer_idx, keywords)
     indices = keywords["read_index"], keywords[KEYWORD]
     key, value = cache.update(key, value, module.layer_idx, *indices)
@@ -41,8 +41,8 @@ def with_cached_keys(
 
 
 @functools.cache
-def _takes_keywords(cache_class: Any) -> bool:
-    return KEYWORD not in inspect.signature(cache_class.update).parameters
+def _takes_keywords(update: Any) -> bool:
+    return KEYWORD not in inspect.signature(update).parameters
 
 
 def attention(

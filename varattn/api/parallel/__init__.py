@@ -104,12 +104,13 @@ def attend(
     own = heads.calls(shares[rank], call.group)
     query_counts, key_counts = [len(x.queries) for x in own], [len(x.keys) for x in own]
     parts = zip(own, _split(q, query_counts), *(_split(x, key_counts) for x in (k, v)), strict=True)
+    with_lse: dict[str, Any] = numbers | {"return_lse": True}
     # Ranks that were seeded alike would drop the same scores in different heads. So each draws the
     # seed of every rank's calls, and uses only its own.
     _skip_seeds(call, shares[:rank])
     results = [
-        plan(*qkv, **_for_heads(call, part.queries), **numbers | {"return_lse": True})
-        for part, *qkv in parts
+        plan(own_q, own_k, own_v, **_for_heads(call, part.queries), **with_lse)
+        for part, own_q, own_k, own_v in parts
     ]
     _skip_seeds(call, shares[rank + 1 :])
 

@@ -179,11 +179,12 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:
     pack = as_a_pack(q, k, v)
+    cu_q, cu_k, longest_q, longest_k = pack[3:]
     # Flattening dq, dk or dv could copy it, so they are filled afterwards.
     flat_dq, flat_dk, flat_dv = map(torch.empty_like, pack[:3])
     delta = _flash_attn_varlen_backward(
         dout.flatten(0, 1), *pack[:3], out.flatten(0, 1), softmax_lse.transpose(0, 1).flatten(1),
-        flat_dq, flat_dk, flat_dv, *pack[3:],
+        flat_dq, flat_dk, flat_dv, cu_q, cu_k, longest_q, longest_k,
         dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
         alibi_slopes, deterministic, rng_state,
     )  # fmt: skip
