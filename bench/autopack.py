@@ -22,6 +22,7 @@ import trl
 import varattn
 from varattn.cli.compare.training import peak_bytes
 from varattn.cli.console import default_device, hardware, positive_int, progress, table
+from varattn.hf.autopack.packer import Packer
 
 SDPA, AUTOPACK, FLATTENED = "sdpa", "autopack", "flattening collator"
 _BATCH, _LONGEST = 4, 1024
@@ -92,19 +93,26 @@ class _Turns(transformers.TrainerCallback):
     """Waits for its turn before each step, and then sends the step's figures."""
 
     def __init__(self, trainer: Any, pipe: Any) -> None:
-        self.pipe, self.start, self.tokens = pipe, 0.0, 0
-        prepare = trainer._prepare_inputs
+        self.pipe, self.start, self.tokens, self.packing = pipe, 0.0, 0, 0.0
+        prepare, pack = trainer._prepare_inputs, Packer.enter
+
+        def pack_timed(*arguments: Any) -> Any:
+            before = time.perf_counter()
+            changes = pack(*arguments)
+            self.packing += time.perf_counter() - before
+            return changes
 
         def prepare_untimed(inputs: Any) -> Any:
             """GRPO generates here, which is no part of its training step."""
             before = time.perf_counter()
             inputs = prepare(inputs)
             self.start += time.perf_counter() - before
+            self.packing = 0.0
             masks = [inputs.get(f"{x}_mask") for x in ("attention", "prompt", "completion")]
             self.tokens = sum(int(x.sum()) for x in masks if x is not None)
             return inputs
 
-        trainer._prepare_inputs = prepare_untimed
+        trainer._prepare_inputs, Packer.enter = prepare_untimed, pack_timed
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.pipe.recv()
@@ -113,7 +121,8 @@ class _Turns(transformers.TrainerCallback):
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
             seconds, peak = time.perf_counter() - self.start, peak_bytes(default_device())
-            self.pipe.send({**logs, "seconds": seconds, "tokens": self.tokens, "peak": peak})
+            figures = {"seconds": seconds, "tokens": self.tokens, "packing": self.packing}
+            self.pipe.send({**logs, **figures, "peak": peak})
 
 
 def _train(options: argparse.Namespace, run: str, pipe: Any) -> None:
@@ -161,6 +170,8 @@ def main() -> int:
         figures = (f"{rate:,.0f}", f"{rate / rates[SDPA]:.2f}", f"{peak:.1f}")
         rows.append([run, *figures, f"{gap(run, 'loss'):.1e}", f"{gap(run, 'grad_norm'):.1e}"])
     print(f"{hardware(default_device())}; {tokens:,} real tokens\n\n{table(rows)}")
+    share = max(step["packing"] / step["seconds"] for step in steps[AUTOPACK])
+    print(f"Finding prefixes and packing took at most {share:.2%} of a step.")
     return int(not all(gap(run, "loss") <= _SAME_LOSS for run in steps))
 
 

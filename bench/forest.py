@@ -1,6 +1,7 @@
 """A prompt with eight completions, as a forest and as eight whole sequences.
 
 The CPU kernel is timed. The GPU kernels run in the emulator, which counts their matrix FLOPs.
+Memory is the forest's peak, at this size and with every length ten times as long.
 """
 
 import argparse
@@ -15,13 +16,15 @@ import torch
 
 import varattn
 from tools.gpusim.cuda_driver import CudaDriver, attached
-from tools.gpusim.driver import active
+from tools.gpusim.driver import StandInDriver, active
 from tools.gpusim.emulator import EmulatingDriver
+from varattn.cli.bench.measure import peak_bytes
 from varattn.cli.console import hardware, positive_int, table
 
 PROMPT, COMPLETION, COMPLETIONS = 2048, 128, 8
 _WHOLE = ([PROMPT + COMPLETION] * COMPLETIONS, None)
 _FOREST = ([PROMPT] + [COMPLETION] * COMPLETIONS, [-1] + [0] * COMPLETIONS)
+_SMALL = (2, 1, 64)  # heads, key heads and head size
 _STAND_INS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
     "triton": lambda: active(EmulatingDriver("sm_80")),
     "cuda": lambda: attached(CudaDriver("sm_75")),
@@ -62,8 +65,15 @@ def _timed(shape: tuple[int, int, int], rounds: int) -> list[float]:
 
 def _flops(backend: str, lengths: list[int], parents: list[int] | None) -> int:
     with _STAND_INS[backend]() as driver:
-        both_passes(lengths, parents, (2, 1, 64), torch.float16, backend)()
+        both_passes(lengths, parents, _SMALL, torch.float16, backend)()
     return sum(launch.counts["flops"] for launch in driver.launches)
+
+
+def _peak(backend: str, scale: int) -> int:
+    lengths, parents = _FOREST
+    with active(StandInDriver("sm_80")), attached(CudaDriver("sm_90"), runs=False):
+        job = both_passes([n * scale for n in lengths], parents, _SMALL, torch.float16, backend)
+        return peak_bytes(job, torch.device("cpu"))
 
 
 def main() -> None:
@@ -84,6 +94,11 @@ def main() -> None:
         cells = (f"{x / 1e9:.2f} GFLOP" for x in (whole, forest))
         rows.append([backend, "2 heads on 1, D = 64", *cells, f"{whole / forest:.2f}"])
     print(table(rows, left=2))
+    rows = [["backend", "peak MB", "at ten times the tokens", "growth"]]
+    for backend in (*_STAND_INS, "cpu", "torch"):
+        small, large = (_peak(backend, scale) / 1e6 for scale in (1, 10))
+        rows.append([backend, f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"])
+    print(f"\n{table(rows)}")
 
 
 if __name__ == "__main__":
