@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import datasets
 import torch
@@ -112,7 +113,8 @@ class _Turns(transformers.TrainerCallback):
             self.tokens = sum(int(x.sum()) for x in masks if x is not None)
             return inputs
 
-        trainer._prepare_inputs, Packer.enter = prepare_untimed, pack_timed
+        trainer._prepare_inputs = prepare_untimed
+        mock.patch.object(Packer, "enter", pack_timed).start()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.pipe.recv()
