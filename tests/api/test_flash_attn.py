@@ -48,6 +48,9 @@ def test_the_public_names_and_signatures():
         "Plan",
         "autopack",
         "check_packing",
+        "context_parallel",
+        "context_parallel_attention",
+        "context_parallel_batch",
         "flash_attn_with_kvcache",  # its signature is in test_kvcache.py
         "merge",
     }
