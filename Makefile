@@ -75,7 +75,7 @@ test-oldest:
 FLOOR_TESTS := $(foreach name,autopack batches check forms generation masked_tokens training whole_rows,tests/hf/test_$(name).py)
 test-floor: $(READY)
 	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python --target build/floor --no-deps \
-		'transformers==5.6.*' 'tokenizers<0.23' 'huggingface-hub<2' 'kernels<0.13' tomlkit httpx httpcore
+		'transformers==5.6.*' 'tokenizers<0.23' 'huggingface-hub<2' 'kernels<0.13' tomlkit httpx httpcore certifi
 	PYTHONPATH=build/floor PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -q --quick $(FLOOR_TESTS) \
 		-k 'not (modernbert or mamba or paligemma or windows_images_and_holes or pickles or not_saved)' $(PYTEST_ARGS)
 

@@ -1,4 +1,4 @@
-"""What `make test-quick` leaves out: new processes, torch.compile and most GPU compiles.
+"""What `make test-quick` leaves out: new processes, torch.compile, large inputs, most GPU compiles.
 
 It keeps the whole table of cases on the CPU backends, and a few cases on each GPU backend.
 """
@@ -11,16 +11,16 @@ _SLOW_FILES = (
     *("hopper/test_kernels.py", "hopper/test_launch.py", "hopper/test_planted_faults.py"),
     *("tools/test_emulator_tma.py", "cli/test_child.py", "hf/test_whole_rows.py"),
     *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
+    *("cli/test_bench.py", "backends/test_clamping.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),
     *("TestEachInstructionSet", "out_of_memory_raises", "python_calls", "tf32", "test_nor_in"),
-    *("child_process", "is_raced"),
+    *("child_process", "is_raced", "TestAtScale", "memory_does_not_grow", "test_many_threads"),
+    *("test_onnx", "test_same_bits_twice", "test_very_many_sequences", "threads_add_in"),
+    *("test_opcheck", "test_a_sample_of_the_support_table", "plot", "test_the_gil"),
 )
-_ON_GPU_BACKENDS = (
-    *("every feature in torch.float16", "seqused", "NaN past the last boundary"),
-    *("test_an_edit_in_place", "test_huge_logits_that_round", "test_neighbours_change_no_bit"),
-)
+_ON_GPU_BACKENDS = ("-every feature in torch.float16", "NaN past the last boundary")
 
 
 def is_slow_file(path):
