@@ -16,6 +16,7 @@ def axolotl(name, **changes):
 
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": True}
 LORA |= {f"lora_{name}_kernel": False for name in ("mlp", "qkv", "o")}  # these need a GPU
+LORA |= {"seed": 0}  # without one, each run draws its own adapter
 
 
 @pytest.mark.parametrize("how", [{}, {**LORA, "gradient_checkpointing": True}], ids=["all", "lora"])
