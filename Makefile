@@ -72,7 +72,7 @@ test-oldest:
 	$(MAKE) test $(OLDEST)
 
 # transformers 5.6, laid over the usual environment. The tests left out need what that version lacks.
-FLOOR_TESTS := $(foreach name,autopack batches check forms generation masked_tokens training whole_rows,tests/hf/test_$(name).py)
+FLOOR_TESTS := $(foreach name,autopack batches check forms generation layer_calls masked_tokens torch_tools training whole_rows,tests/hf/test_$(name).py)
 test-floor: $(READY)
 	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python --target build/floor --no-deps \
 		'transformers==5.6.*' 'tokenizers<0.23' 'huggingface-hub<2' 'kernels<0.13' tomlkit httpx httpcore certifi

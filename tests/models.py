@@ -109,3 +109,10 @@ def exercises(count):
     """Prompts and completions of uneven length."""
     sums = [range(i % 5 + 1, i % 5 + 3 + i * 7 % 9) for i in range(count)]
     return [{"prompt": "+".join(map(str, x)) + "=", "completion": f"{sum(x)}."} for x in sums]
+
+
+def in_one_form(form, rows):
+    """A packed row whose boundaries only the argument `form` gives."""
+    batch = flattened(rows, return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch["attention_mask"] = batch["seq_idx"] + 1
+    return {name: batch[name] for name in ("input_ids", form)}

@@ -11,7 +11,7 @@ _SLOW_FILES = (
     *("hopper/test_kernels.py", "hopper/test_launch.py", "hopper/test_planted_faults.py"),
     *("tools/test_emulator_tma.py", "cli/test_child.py", "hf/test_whole_rows.py"),
     *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
-    *("cli/test_bench.py", "backends/test_clamping.py"),
+    *("cli/test_bench.py", "backends/test_clamping.py", "hf/test_torch_tools.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),

@@ -10,14 +10,12 @@ import pytest
 import torch
 import transformers
 from torch.distributed.tensor.experimental import context_parallel
-from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
 from tests import models as batches
-from tests.models import assert_close, examples, flattened, padded, pair, with_labels
+from tests.models import assert_close, examples, flattened, in_one_form, padded, pair, with_labels
 from tests.targets import one_process
 from tools.model_matrix import tiny
-from varattn.hf import attention as integration
 from varattn.hf import telling
 
 ROWS = examples([9, 4, 6])
@@ -31,9 +29,7 @@ def _on_the_cpu_and_not_yet_warned(monkeypatch):
 
 
 def packed(form="position_ids", rows=ROWS):
-    batch = flattened(rows, return_flash_attn_kwargs=True, return_seq_idx=True)
-    batch["attention_mask"] = batch["seq_idx"] + 1
-    return {name: batch[name] for name in ("input_ids", form)}
+    return in_one_form(form, rows)
 
 
 each_form = pytest.mark.parametrize(
@@ -375,106 +371,3 @@ def test_context_parallel_is_refused():
         pytest.raises(NotImplementedError, match=r'context_parallel.*"sdpa"'),
     ):
         model(ids)
-
-
-class TestBroadcasting:
-    @pytest.mark.parametrize(("rows", "key_rows", "heads"), [(1, 3, 2), (3, 1, 2), (3, 3, 1)])
-    @pytest.mark.parametrize("masked", [False, True])
-    def test_as_sdpa_does(self, rows, key_rows, heads, masked):
-        q, k = (
-            torch.randn(*x, 8, requires_grad=True) for x in [(rows, heads, 4), (key_rows, 2, 6)]
-        )
-        mask = torch.randn(3, 1, 4, 6) if masked else None
-        got, _ = integration.attention(None, q, k, k, mask, is_causal=False)
-        want = torch.nn.functional.scaled_dot_product_attention(q, k, k, mask).transpose(1, 2)
-        assert_close(*([x, torch.autograd.grad(x.sin().sum(), (q, k))] for x in (got, want)))
-
-    def test_rows_that_do_not_match(self):
-        with pytest.raises(ValueError, match="have 2, 3 and 3 rows"):
-            integration.attention(None, torch.ones(2, 1, 4, 8), *torch.ones(2, 3, 1, 4, 8))
-
-    @pytest.mark.parametrize("masked", [False, True])
-    def test_the_q_former(self, masked):
-        sizes = {"hidden_size": 16, "encoder_hidden_size": 16, "num_attention_heads": 2}
-        config = transformers.Blip2QFormerConfig(
-            **sizes, num_hidden_layers=3, initializer_range=0.2
-        )
-        model = transformers.Blip2QFormerModel(config).eval()
-        batch = {
-            "query_embeds": torch.randn(1, 4, 16),
-            "encoder_hidden_states": torch.randn(3, 6, 16),
-        }
-        if masked:
-            batch["encoder_attention_mask"] = padded(examples([6, 2, 4]))["attention_mask"]
-        want = model(**batch).last_hidden_state
-        model.set_attn_implementation("varattn")
-        assert_close(model(**batch).last_hidden_state, want)
-
-
-def test_a_layer_with_no_mask_is_judged_by_its_keys():
-    class CrossNamed(torch.nn.Module):
-        pass
-
-    def is_causal(module, keys, **how):
-        q, k = torch.zeros(1, 1, 3, 8), torch.arange(keys * 8.0).view(1, 1, keys, 8)
-        return bool(integration.attention(module, q, k, k, **how)[0].diff(dim=1).any())
-
-    for module in (torch.nn.Module(), CrossNamed()):
-        assert [is_causal(module, keys) for keys in (2, 3, 5)] == [False, True, False]
-        assert is_causal(module, 5, position_ids=torch.tensor([[2, 3, 4]]))
-
-
-class TestTorchTools:
-    @pytest.mark.parametrize("form", ["plain", "padded", "position_ids", "cu_seq_lens_q"])
-    def test_per_example_gradients(self, form):
-        eager, ours = pair("llama", use_cache=form == "position_ids")
-        packs = [examples(lengths, seed) for seed, lengths in enumerate([[2, 7], [5, 4]])]
-        if form == "plain":
-            packs = [[a + b] for a, b in packs]
-            each = [{"input_ids": torch.tensor(rows)} for rows in packs]
-        elif form == "padded":
-            packs = [examples([7, 2]), examples([4, 7], 1)]
-            each = [with_labels(rows) for rows in packs]
-        else:
-            each = [packed(form, rows) for rows in packs]
-
-        def loss(weights, batch):
-            return torch.func.functional_call(
-                ours, weights, (), {"labels": batch["input_ids"], **batch}
-            ).loss
-
-        weights = {name: x.detach() for name, x in ours.named_parameters()}
-        stacked = {name: torch.stack([x[name] for x in each]) for name in each[0]}
-        got = torch.vmap(torch.func.grad(loss), (None, 0))(weights, stacked)
-        for i, rows in enumerate(packs):
-            want = batches.gradients(eager, with_labels(rows))
-            assert_close({name: x[i] for name, x in got.items()}, want)
-            assert_close(torch.func.grad(loss)(weights, each[i]), want)
-
-    @pytest.mark.parametrize("compiled", [False, True])
-    def test_flops(self, compiled):
-        model = pair("llama", num_hidden_layers=1)[1]
-        if compiled:
-            model = torch.export.export(model, (), padded(ROWS) | {"use_cache": False}).module()
-        with FlopCounterMode(display=False) as counter:
-            model(**padded(ROWS), use_cache=False)
-        counts = counter.get_flop_counts()["Global"].items()
-        assert [n for op, n in counts if "varattn" in str(op)] == [4 * 48 * 9 * (9 + 4 + 6)]
-
-    @pytest.mark.filterwarnings("ignore")
-    @pytest.mark.parametrize("tool", ["jit.trace", "onnx", "onnx by dynamo"])
-    def test_tracing_and_onnx_are_refused(self, tool):
-        class Logits(torch.nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.model = pair("llama", num_hidden_layers=1, use_cache=False)[1]
-
-            def forward(self, ids, mask):
-                return self.model(ids, attention_mask=mask).logits
-
-        inputs = tuple(padded(ROWS).values())
-        run = torch.jit.trace
-        if tool != "jit.trace":
-            run = lambda *x: torch.onnx.export(*x, io.BytesIO(), dynamo=tool != "onnx")  # noqa: E731
-        with pytest.raises(RuntimeError, match=r'varattn.*attn_implementation="sdpa"'):
-            run(Logits(), inputs)
