@@ -12,6 +12,7 @@ import transformers
 from torch.distributed.tensor.experimental import context_parallel
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
+import varattn.hf.batches
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, in_one_form, padded, pair, with_labels
 from tests.targets import one_process
@@ -371,3 +372,19 @@ def test_context_parallel_is_refused():
         pytest.raises(NotImplementedError, match=r'context_parallel.*"sdpa"'),
     ):
         model(ids)
+
+
+@pytest.mark.parametrize("autopacked", [False, True])
+def test_an_interrupted_model_is_not_taken_for_the_caller_of_another(autopacked, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(varattn.hf.batches._running.innermost, "batch", None)
+    stopped, (eager, ours) = pair("llama")[1], pair("llama")
+    stopped.model.norm.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        varattn.autopack(stopped)(**with_labels(ROWS)) if autopacked else stopped(**packed())
+    batch = with_labels(examples([3, 8]))
+    assert_close(ours(**batch).loss, eager(**batch).loss)
+    with told("pooler_output"):
+        build(transformers.BertModel)(**packed())

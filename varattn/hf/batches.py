@@ -28,6 +28,7 @@ class Batch:
     model: Any
     outer: "Batch | None"  # the batch of the model that called this one
     has_a_cache: bool
+    previous: "Batch | None"  # the innermost before this: `outer`, or an unrelated model's
     inputs: Inputs | None = None  # None unless it is text
     filler: Tensor | None = None  # an all-ones attention_mask that we added
     refusal: str | None = None  # why it cannot be packed
@@ -157,11 +158,15 @@ def _enter(
                 'within each rank\'s slice; set it back to "varattn", or pass enabled=False there'
             )
         return args, kwargs
-    outer = innermost()
-    while outer is not None and _holds(outer, module):  # an interrupt skipped its `_leave`
-        outer = outer.outer
+    previous = innermost()
+    while previous is not None and _holds(previous, module):  # an interrupt skipped its `_leave`
+        previous = previous.previous
+    # Dynamo cannot trace the walk through a model's parts.
+    called = not tracing.values_are_known() or _is_a_part_of(previous, module)
+    outer = previous if called else None
     given = {**dict(zip(names, args, strict=False)), **kwargs}
-    noted = _running.innermost.batch = Batch(module, model, outer, cache_in(given) is not None)
+    noted = Batch(module, model, outer, cache_in(given) is not None, previous)
+    _running.innermost.batch = noted
     if outer is not None and outer.row is not None:  # the padded batch has been screened
         noted.row = outer.row
         return args, kwargs
@@ -248,13 +253,13 @@ def _would_wait(x: Tensor) -> bool:
 def _leave(module: Any, args: Any, output: Any) -> Any:
     noted = innermost()
     while noted is not None and noted.module is not module:
-        noted = noted.outer
+        noted = noted.previous
     if noted is None:
         return None
     slicer = getattr(noted.model, SLICER, None)
     if slicer is not None and not tracing.values_are_known():
         return slicer.untraced(_leave, module, args, output)
-    _running.innermost.batch = outer = noted.outer
+    _running.innermost.batch, outer = noted.previous, noted.outer
     changed = None
     helper = slicer or getattr(noted.model, PACKER, None)
     if output is not None and helper is not None:
@@ -273,4 +278,11 @@ def _has_shape(noted: Batch | None, batch: int, width: int) -> bool:
 
 
 def _holds(noted: Batch | None, module: Any) -> bool:
-    return noted is not None and (noted.module is module or _holds(noted.outer, module))
+    return noted is not None and (noted.module is module or _holds(noted.previous, module))
+
+
+def _is_a_part_of(noted: Batch | None, module: Any) -> bool:
+    """An interrupted model's batch stays noted, and must not pass for the caller of another."""
+    if noted is None:
+        return False
+    return any(part is module for x in noted.callers() for part in x.module.modules())
