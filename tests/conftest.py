@@ -135,10 +135,3 @@ def kernel_calls():
 def command(capsys):
     """Runs `varattn` in this process, and gives its exit code, stdout and stderr."""
     return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
-
-
-@pytest.fixture(autouse=True)
-def _no_running_model():
-    """A model that one test stops midway must not pass for the caller of the next test's."""
-    if batches := sys.modules.get("varattn.hf.batches"):
-        batches._running.innermost.batch = None

@@ -45,6 +45,21 @@ def test_whatever_intercepts_ops_is_noticed():
     assert seen == [False, True, True, True, True]
 
 
+def test_a_module_is_being_called_from_its_first_hook_to_its_last():
+    inner, seen = torch.nn.Identity(), []
+    outer = torch.nn.Sequential(inner)
+
+    def look(*_):
+        seen.append([internals.is_being_called(x) for x in (outer, inner)])
+
+    for module in (outer, inner):
+        module.register_forward_pre_hook(look)
+        module.register_forward_hook(look)
+    outer(torch.ones(1))
+    look()
+    assert seen == [[True, False], [True, True], [True, True], [True, False], [False, False]]
+
+
 def test_tensors_with_no_memory_to_read():
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 1

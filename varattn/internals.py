@@ -4,6 +4,7 @@ Each has a test in tests/test_internals.py, which runs on the oldest and newest 
 """
 
 import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -53,6 +54,16 @@ def is_mapped(x: Tensor) -> bool:
     while functorch.is_functorch_wrapped_tensor(x) and not functorch.is_batchedtensor(x):
         x = functorch.get_unwrapped(x)
     return functorch.is_batchedtensor(x)
+
+
+def is_being_called(module: torch.nn.Module) -> bool:
+    """Whether this thread is inside `module(...)`, hooks included."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def constant_when_traced(function: Function) -> Function:

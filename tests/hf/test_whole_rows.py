@@ -12,7 +12,6 @@ import transformers
 from torch.distributed.tensor.experimental import context_parallel
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
-import varattn.hf.batches
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, in_one_form, padded, pair, with_labels
 from tests.targets import one_process
@@ -374,17 +373,14 @@ def test_context_parallel_is_refused():
         model(ids)
 
 
-@pytest.mark.parametrize("autopacked", [False, True])
-def test_an_interrupted_model_is_not_taken_for_the_caller_of_another(autopacked, monkeypatch):
+@pytest.mark.parametrize("own", [False, True])
+def test_an_interrupted_call_does_not_silence_a_later_one(own):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(varattn.hf.batches._running.innermost, "batch", None)
-    stopped, (eager, ours) = pair("llama")[1], pair("llama")
-    stopped.model.norm.register_forward_hook(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        varattn.autopack(stopped)(**with_labels(ROWS)) if autopacked else stopped(**packed())
-    batch = with_labels(examples([3, 8]))
-    assert_close(ours(**batch).loss, eager(**batch).loss)
+    stopped = build(transformers.BertForMaskedLM)
+    stopped.bert = build(transformers.BertModel)  # which has a pooler
+    with stopped.cls.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        stopped(**packed())
     with told("pooler_output"):
-        build(transformers.BertModel)(**packed())
+        (stopped.bert if own else build(transformers.BertModel))(**packed())

@@ -17,6 +17,7 @@ from varattn.hf.documents import Documents, documents_in
 from varattn.hf.inputs import Inputs, cache_in, tokens_in
 from varattn.hf.mask import PackedRow
 from varattn.hf.mode import mode
+from varattn.internals import is_being_called
 
 PACKER = "_varattn_packer"  # the attribute that `autopack` gives each of a model's parts
 SLICER = "_varattn_slicer"  # and that `context_parallel` does
@@ -29,6 +30,7 @@ class Batch:
     outer: "Batch | None"  # the batch of the model that called this one
     has_a_cache: bool
     previous: "Batch | None"  # the innermost before this: `outer`, or an unrelated model's
+    was_on_the_stack: bool = False  # a call that Dynamo traces has no frame of its own
     inputs: Inputs | None = None  # None unless it is text
     filler: Tensor | None = None  # an all-ones attention_mask that we added
     refusal: str | None = None  # why it cannot be packed
@@ -159,13 +161,13 @@ def _enter(
             )
         return args, kwargs
     previous = innermost()
-    while previous is not None and _holds(previous, module):  # an interrupt skipped its `_leave`
+    while previous is not None and _has_ended(previous, module):
         previous = previous.previous
-    # Dynamo cannot trace the walk through a model's parts.
-    called = not tracing.values_are_known() or _is_a_part_of(previous, module)
+    called = previous is not None and _is_a_part_of(previous.callers()[-1].module, module)
     outer = previous if called else None
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     noted = Batch(module, model, outer, cache_in(given) is not None, previous)
+    noted.was_on_the_stack = tracing.stack_is_readable() and is_being_called(module)
     _running.innermost.batch = noted
     if outer is not None and outer.row is not None:  # the padded batch has been screened
         noted.row = outer.row
@@ -277,12 +279,20 @@ def _has_shape(noted: Batch | None, batch: int, width: int) -> bool:
     return noted.inputs.tokens.shape[0] == batch and noted.inputs.tokens.shape[1] == width
 
 
-def _holds(noted: Batch | None, module: Any) -> bool:
-    return noted is not None and (noted.module is module or _holds(noted.previous, module))
+def _has_ended(noted: Batch, entering: Any) -> bool:
+    """torch skips `_leave` after Ctrl-C or a failed export, so the batch is still noted."""
+    if noted.module is entering:
+        return True
+    if noted.was_on_the_stack and tracing.stack_is_readable() and not is_being_called(noted.module):
+        return True
+    return noted.previous is not None and _has_ended(noted.previous, entering)
 
 
-def _is_a_part_of(noted: Batch | None, module: Any) -> bool:
-    """An interrupted model's batch stays noted, and must not pass for the caller of another."""
-    if noted is None:
-        return False
-    return any(part is module for x in noted.callers() for part in x.module.modules())
+def _is_a_part_of(whole: Any, module: Any) -> bool:
+    """`module in whole.modules()`, in a form that Dynamo can trace."""
+    parts = list(whole.children())
+    while parts:
+        if any(part is module for part in parts):
+            return True
+        parts = [child for part in parts for child in part.children()]
+    return False

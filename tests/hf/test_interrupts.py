@@ -1,0 +1,75 @@
+"""torch skips a model's last hook after Ctrl-C or a failed export. Later calls are still right."""
+
+import contextlib
+
+import peft
+import pytest
+import torch
+
+import varattn
+from tests import models as batches
+from tests.models import assert_close, examples, flattened, gradients, padded, pair, with_labels
+
+ROWS, LATER = examples([9, 4, 6]), examples([3, 9, 7], 1)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    monkeypatch.setattr(batches, "DEVICE", "cpu")
+    torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def stopped_midway(model, error=KeyboardInterrupt):
+    def stop(*_):
+        raise error
+
+    with model.model.layers[0].register_forward_hook(stop), pytest.raises(error):
+        yield
+
+
+@pytest.fixture(params=["packed", "autopacked", "exported"])
+def stopped(request):
+    """A model with eager attention, and the same with ours, whose last call did not end."""
+    eager, ours = pair("llama", use_cache=False)
+    if request.param == "exported":
+        with stopped_midway(ours, ZeroDivisionError):
+            torch.export.export(ours, (), flattened(ROWS))
+    elif request.param == "autopacked":
+        with stopped_midway(ours):
+            varattn.autopack(ours)(**with_labels(ROWS))
+    else:
+        with stopped_midway(ours):
+            ours(**flattened(ROWS))
+    return eager, ours
+
+
+def test_the_same_model(stopped):
+    eager, ours = stopped
+    assert_close(ours(**with_labels(LATER)).loss, eager(**with_labels(LATER)).loss)
+
+
+def test_its_own_backbone(stopped):
+    batch = padded(LATER)
+    real = batch["attention_mask"].bool()
+    want, got = (x.model(**batch).last_hidden_state[real] for x in stopped)
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("how", ["plain", "compiled", "checkpointed"])
+def test_another_model(stopped, how):
+    eager, ours = pair("llama", use_cache=False)
+    if how == "compiled":
+        ours.compile(backend="eager", fullgraph=True)
+    if how == "checkpointed":
+        ours.gradient_checkpointing_enable()
+    assert_close(gradients(ours, flattened(LATER)), gradients(eager, with_labels(LATER)))
+
+
+def test_generating_after_training_with_adapters():
+    eager, ours = pair("llama")
+    wrapped = varattn.autopack(peft.get_peft_model(ours, peft.LoraConfig()))
+    with stopped_midway(ours):
+        wrapped(**with_labels(ROWS))
+    batch = padded(LATER, side="left") | {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(wrapped.generate(**batch), eager.generate(**batch))
