@@ -350,17 +350,23 @@ def test_generating_from_a_packed_cache_is_told():
         model(token, past_key_values=cache)
 
 
-@pytest.mark.parametrize("how", [{"cache_implementation": "static"}, {"use_cache": False}])
-def test_so_is_generate_on_a_packed_row(how):
-    model = pair("llama")[1]
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # with one kind of mask, and with two
+@pytest.mark.parametrize(
+    ("form", "how", "cause"),
+    [
+        ("position_ids", {"cache_implementation": "static"}, "last logits"),
+        ("attention_mask", {"cache_implementation": "static"}, "numbered attention_mask"),
+        ("attention_mask", {"use_cache": False}, "last logits"),
+    ],
+)
+def test_so_is_generate_on_a_packed_row(family, form, how, cause):
+    model, holed = pair(family)[1], padded(ROWS, "left")
+    holed["attention_mask"][0, 3:5] = 0
     with told():
-        model.generate(**padded(ROWS, "left"), max_new_tokens=2, **how)
-    with told("last logits", "one prompt a row"):
-        model.generate(
-            **packed("position_ids" if "use_cache" not in how else "attention_mask"),
-            max_new_tokens=1,
-            **how,
-        )
+        for batch in (padded(ROWS, "left"), holed):
+            model.generate(**batch, max_new_tokens=2, **how)
+    with told(cause, "one prompt a row"):
+        model.generate(**packed(form), max_new_tokens=1, **how)
 
 
 def test_context_parallel_is_refused():

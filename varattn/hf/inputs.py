@@ -59,6 +59,17 @@ class Inputs:
             self.starts = starts_of(documents, real, prefix=prefix)
             self.packed = self.starts.sum() > batch
 
+    def had_a_numbered_mask(self) -> Tensor | None:
+        """For a static cache, `generate` drops the mask's numbers before the model sees them.
+
+        Its position ids are their running sum, so these rise by two or more in a later document.
+        """
+        mask, ids = _described(self.given.get("attention_mask")), self.documents.position_ids
+        if mask is None or ids is None or not fits(ids, mask.batch, mask.queries):
+            return None
+        real = mask.real_queries().to(ids.device)
+        return ((ids.diff(dim=1) > 1) & real[:, 1:] & real[:, :-1]).any()
+
     def positions(self, skip_left_pads: Tensor | bool = True) -> Tensor:
         """Position ids that count from 0 in each document."""
         slot = torch.arange(self.tokens.shape[1], device=self.tokens.device)

@@ -95,6 +95,12 @@ def warn_of_what_acts_by_row(model: Any, adapters: list[Any], inputs: Inputs) ->
     kept = inputs.given.get("logits_to_keep")
     if isinstance(kept, int) and kept == 1:  # as `generate` asks
         _warn(packed, "it gives only each row's last logits, as for generating", _ONE_PROMPT)
+        _warn(
+            inputs.had_a_numbered_mask(),
+            "its position_ids jump, as when `generate` turns a numbered attention_mask into one of "
+            "0 and 1, under which the documents see each other",
+            _ONE_PROMPT,
+        )
     for settings in adapters:
         if (fault := model_table.adapter_fault(settings)) is not None:
             _warn(packed, fault)
