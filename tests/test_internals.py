@@ -45,19 +45,28 @@ def test_whatever_intercepts_ops_is_noticed():
     assert seen == [False, True, True, True, True]
 
 
-def test_a_module_is_being_called_from_its_first_hook_to_its_last():
+@pytest.mark.parametrize("how", ["eager", "wrapped", "in place", "with nested breaks"])
+def test_a_module_is_running_from_its_first_hook_to_its_last(how):
     inner, seen = torch.nn.Identity(), []
-    outer = torch.nn.Sequential(inner)
+    outer = call = torch.nn.Sequential(inner)
 
+    @torch.compiler.disable
     def look(*_):
-        seen.append([internals.is_being_called(x) for x in (outer, inner)])
+        seen.append([internals.may_be_running(x) for x in (outer, inner)])
 
     for module in (outer, inner):
         module.register_forward_pre_hook(look)
         module.register_forward_hook(look)
-    outer(torch.ones(1))
+    torch.compiler.reset()
+    if how == "in place":
+        outer.compile(backend="eager")
+    elif how != "eager":
+        call = torch.compile(outer, backend="eager")
+    nested = how == "with nested breaks"
+    with torch._dynamo.config.patch(nested_graph_breaks=nested):
+        call(torch.ones(1))
     look()
-    assert seen == [[True, False], [True, True], [True, True], [True, False], [False, False]]
+    assert seen == [[True, nested], [True, True], [True, True], [True, nested], [False, False]]
 
 
 def test_tensors_with_no_memory_to_read():

@@ -6,6 +6,7 @@ Each has a test in tests/test_internals.py, which runs on the oldest and newest 
 import contextlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -56,8 +57,10 @@ def is_mapped(x: Tensor) -> bool:
     return functorch.is_batchedtensor(x)
 
 
-def is_being_called(module: torch.nn.Module) -> bool:
-    """Whether this thread is inside `module(...)`, hooks included."""
+def may_be_running(module: torch.nn.Module) -> bool:
+    """Whether this thread is inside `module(...)`, hooks included. True if it cannot tell."""
+    if getattr(sys.modules.get("torch._dynamo.config"), "nested_graph_breaks", False):
+        return True  # a compiled call then runs in pieces, with no frame of its own
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from varattn.internals import (
     active_transforms,
@@ -91,11 +91,6 @@ def refuse_onnx_export() -> None:
             "varattn's kernels cannot be exported to ONNX; export with PyTorch's own attention, "
             'which in transformers is attn_implementation="sdpa"'
         )
-
-
-def stack_is_readable() -> bool:
-    """Dynamo only simulates the calls that it traces. torch.export makes them."""
-    return not is_dynamo_compiling()
 
 
 def closures_are_readable() -> bool:

@@ -21,6 +21,7 @@ def _on_the_cpu(monkeypatch):
 
 @contextlib.contextmanager
 def stopped_midway(model, error=KeyboardInterrupt):
+    @torch.compiler.disable
     def stop(*_):
         raise error
 
@@ -28,7 +29,7 @@ def stopped_midway(model, error=KeyboardInterrupt):
         yield
 
 
-@pytest.fixture(params=["packed", "autopacked", "exported"])
+@pytest.fixture(params=["packed", "autopacked", "compiled", "exported"])
 def stopped(request):
     """A model with eager attention, and the same with ours, whose last call did not end."""
     eager, ours = pair("llama", use_cache=False)
@@ -39,8 +40,9 @@ def stopped(request):
         with stopped_midway(ours):
             varattn.autopack(ours)(**with_labels(ROWS))
     else:
+        call = torch.compile(ours, backend="eager") if request.param == "compiled" else ours
         with stopped_midway(ours):
-            ours(**flattened(ROWS))
+            call(**flattened(ROWS))
     return eager, ours
 
 
@@ -64,6 +66,15 @@ def test_another_model(stopped, how):
     if how == "checkpointed":
         ours.gradient_checkpointing_enable()
     assert_close(gradients(ours, flattened(LATER)), gradients(eager, with_labels(LATER)))
+
+
+def test_a_model_that_was_compiled_before():
+    stopped, (eager, ours) = varattn.autopack(pair("llama")[1]), pair("llama", use_cache=False)
+    ours.compile(backend="eager", fullgraph=True)
+    for _ in range(2):
+        assert_close(ours(**flattened(LATER)).loss, eager(**with_labels(LATER)).loss)
+        with stopped_midway(stopped):
+            stopped(**with_labels(ROWS))
 
 
 def test_generating_after_training_with_adapters():

@@ -17,7 +17,7 @@ from varattn.hf.documents import Documents, documents_in
 from varattn.hf.inputs import Inputs, cache_in, tokens_in
 from varattn.hf.mask import PackedRow
 from varattn.hf.mode import mode
-from varattn.internals import is_being_called
+from varattn.internals import constant_when_traced, may_be_running
 
 PACKER = "_varattn_packer"  # the attribute that `autopack` gives each of a model's parts
 SLICER = "_varattn_slicer"  # and that `context_parallel` does
@@ -29,8 +29,6 @@ class Batch:
     model: Any
     outer: "Batch | None"  # the batch of the model that called this one
     has_a_cache: bool
-    previous: "Batch | None"  # the innermost before this: `outer`, or an unrelated model's
-    was_on_the_stack: bool = False  # a call that Dynamo traces has no frame of its own
     inputs: Inputs | None = None  # None unless it is text
     filler: Tensor | None = None  # an all-ones attention_mask that we added
     refusal: str | None = None  # why it cannot be packed
@@ -160,15 +158,12 @@ def _enter(
                 'within each rank\'s slice; set it back to "varattn", or pass enabled=False there'
             )
         return args, kwargs
-    previous = innermost()
-    while previous is not None and _has_ended(previous, module):
-        previous = previous.previous
-    called = previous is not None and _is_a_part_of(previous.callers()[-1].module, module)
-    outer = previous if called else None
+    _forget_ended_calls()
+    outer = innermost()
+    while outer is not None and _holds(outer, module):  # of an ended call of this same module
+        outer = outer.outer
     given = {**dict(zip(names, args, strict=False)), **kwargs}
-    noted = Batch(module, model, outer, cache_in(given) is not None, previous)
-    noted.was_on_the_stack = tracing.stack_is_readable() and is_being_called(module)
-    _running.innermost.batch = noted
+    noted = _running.innermost.batch = Batch(module, model, outer, cache_in(given) is not None)
     if outer is not None and outer.row is not None:  # the padded batch has been screened
         noted.row = outer.row
         return args, kwargs
@@ -198,6 +193,14 @@ def _enter(
         changes |= packer.enter(noted, inputs)
     args = tuple(changes.pop(names[i], x) if i < len(names) else x for i, x in enumerate(args))
     return args, {**kwargs, **changes}
+
+
+@constant_when_traced  # so Dynamo runs it for real, as a stale batch makes it trace anew
+def _forget_ended_calls() -> None:
+    """torch skips `_leave` after Ctrl-C or a failed export, which leaves a batch noted."""
+    noted = innermost()
+    while noted is not None and not may_be_running(noted.module):
+        noted = _running.innermost.batch = noted.outer
 
 
 def _read(noted: Batch, given: dict[str, Any], tokens: Tensor) -> Inputs:
@@ -255,13 +258,13 @@ def _would_wait(x: Tensor) -> bool:
 def _leave(module: Any, args: Any, output: Any) -> Any:
     noted = innermost()
     while noted is not None and noted.module is not module:
-        noted = noted.previous
+        noted = noted.outer
     if noted is None:
         return None
     slicer = getattr(noted.model, SLICER, None)
     if slicer is not None and not tracing.values_are_known():
         return slicer.untraced(_leave, module, args, output)
-    _running.innermost.batch, outer = noted.previous, noted.outer
+    _running.innermost.batch = outer = noted.outer
     changed = None
     helper = slicer or getattr(noted.model, PACKER, None)
     if output is not None and helper is not None:
@@ -279,20 +282,5 @@ def _has_shape(noted: Batch | None, batch: int, width: int) -> bool:
     return noted.inputs.tokens.shape[0] == batch and noted.inputs.tokens.shape[1] == width
 
 
-def _has_ended(noted: Batch, entering: Any) -> bool:
-    """torch skips `_leave` after Ctrl-C or a failed export, so the batch is still noted."""
-    if noted.module is entering:
-        return True
-    if noted.was_on_the_stack and tracing.stack_is_readable() and not is_being_called(noted.module):
-        return True
-    return noted.previous is not None and _has_ended(noted.previous, entering)
-
-
-def _is_a_part_of(whole: Any, module: Any) -> bool:
-    """`module in whole.modules()`, in a form that Dynamo can trace."""
-    parts = list(whole.children())
-    while parts:
-        if any(part is module for part in parts):
-            return True
-        parts = [child for part in parts for child in part.children()]
-    return False
+def _holds(noted: Batch | None, module: Any) -> bool:
+    return noted is not None and (noted.module is module or _holds(noted.outer, module))
