@@ -12,7 +12,7 @@ _SLOW_FILES = (
     *("tools/test_emulator_tma.py", "cli/test_child.py", "hf/test_whole_rows.py"),
     *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
     *("cli/test_bench.py", "backends/test_clamping.py", "hf/test_torch_tools.py"),
-    "hf/test_interrupts.py",
+    *("hf/test_interrupts.py", "project/test_recipes.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),

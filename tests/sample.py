@@ -21,7 +21,7 @@ _ONE_IN = {
     "test_training_compiles_whole|test_kvcache.py::test_compiled": 3,
     "test_any_order_and_no_import|test_beside_another_finder|test_memory_does_not_grow": 4,
     r"test_gpu_check.py::.*(test_it_rehearses|test_control_fine_tuning)|bad_parents\[triton": 0,
-    "test_the_demo_in_real_processes|test_sigterm_ends|test_from_git|test_recipes_in_a_shell": 0,
+    "test_the_demo_in_real_processes|test_sigterm_ends|test_from_git|test_in_a_shell": 0,
     "test_stalls.py::test_(inductor|generation_with_a_static)|test_the_server_with_no_import": 0,
 }
 

@@ -168,6 +168,14 @@ def test_tuples_and_a_backbone_by_itself():
     assert_close(got, want * batch["attention_mask"][..., None])
 
 
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_return_dict_gives_the_padded_models_type(asked):
+    eager, ours = both(tiny("llama"))
+    want, got = (x.model(**padded(ROWS), return_dict=asked) for x in (eager, ours))
+    assert type(got) is type(want)
+    assert_close(*(x(**with_labels(ROWS), return_dict=asked)[0] for x in (ours, eager)))
+
+
 def test_documents_within_padded_rows_stay_apart():
     eager, ours = both(tiny("llama"))
     batch = padded([PROMPT + ENDS[1], PROMPT])

@@ -1,22 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import functools
-import json
 import os
 import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
-from unittest import mock
 
-import datasets
 import pytest
 import torch
 
 from tests import ROOT
-from tests.models import exercises, save_with_tokenizer, tiny
-from varattn.backends.launch import Launch
+from tests.models import tiny
 from varattn.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,28 +24,6 @@ def test_examples(page):
     assert examples
     for example in examples:
         exec(example, {})
-
-
-@pytest.fixture
-def recipes(tmp_path, monkeypatch):
-    """A folder in which the recipes' model and data are tiny, and need no network."""
-    monkeypatch.chdir(tmp_path)
-    save_with_tokenizer(tmp_path / "HuggingFaceTB" / "SmolLM2-135M")
-    Path("data").mkdir()
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    Path("data/train.jsonl").write_text("".join(json.dumps(x) + "\n" for x in exercises(8)))
-    return (ROOT / "docs" / "recipes.md").read_text()
-
-
-def test_recipes_in_python(recipes, monkeypatch):
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
-    start, *others = re.findall(r"```python\n(.*?)```", recipes, re.S)
-    assert len(others) >= 5
-    for recipe in others:
-        with mock.patch.object(Launch, "forward", autospec=True, side_effect=Launch.forward) as spy:
-            exec(start + recipe, {})
-        assert spy.called, recipe
 
 
 def test_the_readmes_example(recipes):
@@ -78,14 +50,6 @@ def test_every_command_in_the_manual_parses(monkeypatch):
 
 def shell_of(page):
     return "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).replace("\\\n", "")
-
-
-def test_recipes_in_a_shell(recipes):
-    (command,) = re.findall(r"```sh\n(trl .*?)```", recipes, re.S)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert Path("tuned/model.safetensors").exists()
 
 
 def test_the_recipe_for_context_parallelism(tmp_path):

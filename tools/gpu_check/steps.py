@@ -22,7 +22,12 @@ _PYTEST = (
     "-p",
     "no:cacheprovider",
 )
-_NEED_MORE_PACKAGES = ("cli/test_data", "project/test_docs", "hf/test_trainers")  # no GPU test
+_NEED_MORE_PACKAGES = (
+    "cli/test_data",
+    "project/test_docs",
+    "project/test_recipes",
+    "hf/test_trainers",
+)  # no GPU test
 _UNDER_SANITIZER = (
     "test_nor_on_a_gpu or (test_a_bad_table and not cpu) or "
     "(test_table and (triton or cuda) and every and bfloat16)"

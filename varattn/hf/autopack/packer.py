@@ -55,7 +55,8 @@ class Packer:
         """The arguments that are to change."""
         if not self.is_backbone or noted.module is not noted.model:
             outermost = noted.module is noted.model is noted.callers()[-1].model  # but for PEFT's
-            if outermost and tracing.values_are_known():
+            as_a_tuple = _wants_a_tuple(noted.model, inputs.given)
+            if outermost and not as_a_tuple and tracing.values_are_known():
                 noted.scored = heads.Scored.in_call(inputs.given, inputs.tokens)
             return {} if noted.scored is None else {"labels": noted.scored.labels}
 
@@ -137,7 +138,7 @@ class Packer:
             return {}
 
         tokens = np.where(host["shown"], layout.tokens, -1)
-        as_a_tuple = not given.get("return_dict", model.config.return_dict)
+        as_a_tuple = _wants_a_tuple(model, given)
         caches = asked.given.get("use_cache") is None and getattr(config, "use_cache", False)
         noted.unpacking = _Unpacking(
             tokens, count, as_a_tuple, causal and caches and not model.training
@@ -153,6 +154,12 @@ class Packer:
         if given.get("seq_idx") is not None:
             changes["seq_idx"] = None
         return changes | {"use_cache": False, "return_dict": True}
+
+
+def _wants_a_tuple(model: Any, given: dict[str, Any]) -> bool:
+    """`return_dict=None`, which PEFT passes, leaves the choice to the config."""
+    asked = given.get("return_dict")
+    return not (model.config.return_dict if asked is None else asked)
 
 
 def _array(x: Tensor) -> Any:
