@@ -20,7 +20,15 @@ from varattn import internals
 from varattn.cli.bench.peers import causal_sdpa_each, lacks_flash
 from varattn.cli.compare import training
 from varattn.cli.compare.arms import ARMS, BASELINE, OURS, Arm, Batch, Job
-from varattn.cli.console import default_device, first_line, hardware, positive_int, table, versions
+from varattn.cli.console import (
+    default_device,
+    first_line,
+    hardware,
+    positive_int,
+    table,
+    usual_half_type,
+    versions,
+)
 from varattn.cli.workloads import FITS, draw_lengths
 
 FLASH = "flash-attn-2"
@@ -136,7 +144,7 @@ def main() -> int:
     options = parser.parse_args()
     device, shape, dtype = default_device(), dict(_TINY if options.tiny else _LLAMA), "float32"
     if device.type == "cuda":
-        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+        dtype = usual_half_type()
         share = torch.cuda.get_device_properties(device).total_memory / _MEMORY_FOR_ALL_LAYERS
         shape["num_hidden_layers"] = max(1, int(shape["num_hidden_layers"] * min(share, 1)))
     elif not options.tiny:

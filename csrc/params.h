@@ -70,6 +70,8 @@ struct Params {
   Cache cache;
   int decode_rows, most_splits;  // see splits.h
   Rows partials;                 // a GPU's float32 results for each split
+
+  unsigned long long* late_error;  // a GPU's word in the host's memory; see cuda/bad_indices.cuh
 };
 
 }  // namespace varattn

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 import sys
 from unittest import mock
 
@@ -8,9 +9,10 @@ import torch
 
 from tests import quick, sample
 from tests.backends.cpu.native.runner import Runner
-from tests.targets import TARGETS, target_named
+from tests.targets import TARGETS, late_error, target_named
 from tools.gpusim import fresh_launches
 from varattn import ops
+from varattn.backends import tuning
 from varattn.cli import main
 
 _ON_GPU = [
@@ -84,6 +86,13 @@ def _own_launches():
 
 
 @pytest.fixture(autouse=True)
+def _no_false_alarm():
+    """No kernel may report bad indices, unless the test has expected that."""
+    yield
+    assert late_error() is None
+
+
+@pytest.fixture(autouse=True)
 def _compile_only_what_runs(request):
     """Compiling ahead for lengths that a test does not have would double its time."""
     if request.node.get_closest_marker("compiles_ahead"):
@@ -135,3 +144,10 @@ def kernel_calls():
 def command(capsys):
     """Runs `varattn` in this process, and gives its exit code, stdout and stderr."""
     return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
+
+
+@pytest.fixture
+def no_records(tmp_path_factory, monkeypatch):
+    """A cache with no tuning record, whose compiled kernels the tests share."""
+    monkeypatch.setenv("VARATTN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "varattn"))
+    shutil.rmtree(tuning.own_folder(), ignore_errors=True)

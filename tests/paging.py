@@ -6,7 +6,7 @@ import torch
 
 import varattn
 from tests.problem import DROPOUT_SEED
-from tests.targets import poisoned
+from varattn.accuracy import poisoned
 
 UNUSED_ENTRY = -(10**6)
 

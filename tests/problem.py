@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import varattn
-from tests.targets import poisoned
+from varattn.accuracy import Inputs, poisoned
 
 DROPOUT_SEED = 7
 
@@ -36,16 +36,9 @@ class Case:
 
 
 @dataclasses.dataclass
-class Problem:
+class Problem(Inputs):
     """On the CPU. Rows that no sequence uses hold NaN, in the upstream gradients too."""
 
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
-    sinks: torch.Tensor | None
-    dout: torch.Tensor
-    dlse: torch.Tensor | None
-    options: dict  # those that the reference shares with varlen_attention
     layout: str = "dense"
     max_seqlen: object = None
 

@@ -9,13 +9,13 @@ _SLOW_FILES = (
     *("triton/test_compile.py", "triton/test_emulated.py", "triton/test_launch.py"),
     *("cuda/test_kernels.py", "tools/test_gpu_check.py", "tools/test_emulator.py"),
     *("hopper/test_kernels.py", "hopper/test_launch.py", "hopper/test_planted_faults.py"),
-    *("tools/test_emulator_tma.py", "cli/test_child.py", "hf/test_whole_rows.py"),
+    *("tools/test_emulator_tma.py", "cli/test_workers.py", "hf/test_whole_rows.py"),
     *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
     *("cli/test_bench.py", "backends/test_clamping.py", "hf/test_torch_tools.py"),
-    *("hf/test_interrupts.py", "project/test_recipes.py"),
+    *("hf/test_interrupts.py", "project/test_recipes.py", "cli/test_tune.py"),
 )
 _SLOW_WORDS = (
-    *("compile", "inductor", "fullgraph", "flex", "tiles_prints", "own_c_launcher", "own_bindings"),
+    *("compile", "inductor", "fullgraph", "flex", "own_c_launcher", "own_bindings"),
     *("TestEachInstructionSet", "out_of_memory_raises", "python_calls", "tf32", "test_nor_in"),
     *("child_process", "is_raced", "TestAtScale", "memory_does_not_grow", "test_many_threads"),
     *("test_onnx", "test_same_bits_twice", "test_very_many_sequences", "threads_add_in"),

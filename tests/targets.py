@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from varattn.backends import late_errors
 from varattn.backends.hopper.variants import HEAD_SIZES, MAX_GROUP
 
 BACKENDS = ("triton", "cuda", "hopper", "cpu", "torch")
@@ -106,14 +107,16 @@ def _hopper_ready(target):
         yield target
 
 
-@contextlib.contextmanager
-def poisoned():
-    """Fill every new output and workspace with NaN, so that an unwritten element shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+def late_error():
+    """The message that the next call would raise, if any. It is then forgotten."""
+    for device, mailbox in late_errors._mailboxes.items():
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        try:
+            mailbox.look()
+        except ValueError as error:
+            return str(error)
+    return None
 
 
 @contextlib.contextmanager

@@ -35,9 +35,17 @@ def as_on_a_gpu(backend: str) -> Iterator[None]:
     """For CPU tensors, make this backend the automatic choice, and leave the boundaries unread."""
     from varattn import backends  # late: bench.overhead first chooses the release to import
 
-    # Plain functions, as a Mock would cost more than the code that is being timed.
+    # A plain function, as a Mock would cost more than the code that is being timed.
     def kernels_for(x: torch.Tensor) -> tuple[str, ...]:
         return (backend,)
+
+    with mock.patch.object(backends, "kernels_for", kernels_for), unread_boundaries():
+        yield
+
+
+@contextlib.contextmanager
+def unread_boundaries() -> Iterator[None]:
+    """The host does not read a CPU tensor's boundaries, unless it would read a GPU's."""
 
     def may_read(boundaries: torch.Tensor) -> bool:
         return real_may_read(not_on_the_cpu)
@@ -46,7 +54,6 @@ def as_on_a_gpu(backend: str) -> Iterator[None]:
     users = [x for x in modules if "may_read" in vars(x)]
     real_may_read, not_on_the_cpu = users[0].may_read, torch.empty(0, device="meta")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(backends, "kernels_for", kernels_for))
         for module in users:
             stack.enter_context(mock.patch.object(module, "may_read", may_read))
         yield

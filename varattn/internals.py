@@ -44,9 +44,12 @@ def has_values(x: Tensor) -> bool:
     return not (x.is_meta or torch._subclasses.fake_tensor.is_fake(x))
 
 
-def edit_count(x: Tensor) -> int:
-    """How often torch has written to it in place. An inference tensor has no count, so 0."""
-    return 0 if x.is_inference() else x._version
+def edit_count(*tensors: Tensor | None) -> int:
+    """How often torch has written to them in place. An inference tensor has no count."""
+    count = 0
+    for x in tensors:
+        count += 0 if x is None or x.is_inference() else x._version
+    return count
 
 
 def is_mapped(x: Tensor) -> bool:

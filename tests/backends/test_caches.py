@@ -12,7 +12,7 @@ from tests.backends.test_clamping import GUARD, guarded
 from tests.cases import CASES, CAUSAL, random_case
 from tests.paging import forward, paged
 from tests.problem import Case, boundaries, draw
-from tests.targets import needs_gpu, target_named, with_caches
+from tests.targets import late_error, needs_gpu, target_named, with_caches
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from tools.gpusim.driver import active
 from tools.gpusim.emulator import EmulatingDriver
@@ -148,6 +148,7 @@ def run_with_a_bad_table(seed, target):
     BACKENDS[target.backend].prepare_forward(call)(call, outputs)
     assert all((guard == GUARD).all() for guard in guards), "a store left its tensor"
     assert not outputs.out.isnan().any(), "a load left its tensor"
+    assert bool(late_error()) == (target.backend != "cpu")
     return bool(outputs.out.any())
 
 

@@ -1,4 +1,4 @@
-"""On a GPU nobody looks at the boundaries, so the kernels must stay inside their tensors."""
+"""On a GPU bad boundaries raise only later, so the kernels must stay inside their tensors."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.targets import Target, needs_gpu, target_named
+from tests.targets import Target, late_error, needs_gpu, target_named
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from tools.gpusim.driver import active
 from tools.gpusim.emulator import EmulatingDriver
@@ -65,6 +65,7 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton", forest=False):
     BACKENDS[backend].prepare_backward(call, upstream)(call, upstream, grads)
     assert all((guard == GUARD).all() for guard in guards), "a store left its tensor"
     assert not outputs.out.isnan().any(), "a load left its tensor"
+    assert late_error()
     return outputs
 
 

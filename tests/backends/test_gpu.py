@@ -1,5 +1,6 @@
 """What only a real GPU can show. The other tests also move to it when there is one."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ import varattn
 from tests.accuracy import check
 from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw
-from tests.targets import Target, needs_gpu, target_named
+from tests.targets import Target, late_error, needs_gpu, target_named
 from varattn.cli.bench.peers import PEERS
 from varattn.cli.bench.problem import Problem, Shape
 from varattn.cli.bench.race import Runner
@@ -136,14 +137,32 @@ def test_nothing_waits_for_the_device(backend):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_boundaries_are_read_only_on_request(monkeypatch):
+def test_a_graphs_replay_reports_bad_boundaries():
     q, cu = inputs()
-    want, _ = step(q, cu)
+    graph, _ = captured(q, cu)
     cu[2] = 9999
-    assert torch.equal(step(q, cu)[0], want)
-    monkeypatch.setenv("VARATTN_CHECK", "1")
-    with pytest.raises(ValueError, match="ends at 9999"):
-        step(q, cu)
+    graph.replay()
+    assert "ends at 9999" in late_error()
+
+
+@pytest.mark.parametrize("way", ["current", "stream"])
+def test_in_a_green_context(way):
+    from torch.cuda.green_contexts import GreenContext
+
+    q, cu = inputs()
+    want, green = step(q, cu)[0], GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    with contextlib.ExitStack() as stack:
+        if way == "stream":
+            stack.enter_context(torch.cuda.stream(green.Stream()))
+        else:
+            green.set_context()
+            stack.callback(green.pop_context)
+        late = torch.zeros_like(q)
+        torch.cuda._sleep(10**8)  # a launch on another stream would read the zeros
+        late.copy_(q.detach())
+        got = varattn.varlen_attention(late, late, late, cu, causal=True).cpu()
+    assert torch.equal(got, want.cpu())
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

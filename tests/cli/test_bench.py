@@ -1,6 +1,5 @@
 """`varattn bench`. Nothing here asserts on a time."""
 
-import ast
 import collections
 import itertools
 import json
@@ -12,15 +11,11 @@ import torch
 
 import varattn
 from tools.gpusim.cuda_driver import CudaDriver, attached
-from tools.gpusim.driver import active
-from tools.gpusim.emulator import EmulatingDriver
-from tools.gpusim.interpreter import interpreted
-from varattn.backends.triton.tile_table import TABLE
-from varattn.backends.triton.tiles import Tile
+from varattn.accuracy import WrongResult
 from varattn.cli import bench as command
 from varattn.cli import main
-from varattn.cli.bench import decoding, measure, peers, tuning
-from varattn.cli.bench.problem import Problem, Shape, WrongResult
+from varattn.cli.bench import decoding, measure, peers
+from varattn.cli.bench.problem import Problem, Shape
 from varattn.cli.bench.race import Runner
 
 CPU = torch.device("cpu")
@@ -72,8 +67,6 @@ def test_decoding_beside_a_plain_read(bench, monkeypatch, tmp_path):
     monkeypatch.setattr(decoding, "Plan", lambda *_, **__: lambda q, k, v: q)
     code, out, _ = bench("--workloads", "decode-one", "--peers", "--out", "wrong")
     assert (code, "varattn-paged: not timed: its output is wrong" in out) == (1, True)
-    code, _, err = bench("--workloads", "decode-one", "--tiles")
-    assert (code, "leave out decode-one" in err) == (2, True)
 
 
 def leaky(problem):
@@ -167,50 +160,8 @@ def test_lengths_from_a_file(tmp_path, content):
         (("--lengths", ""), "holds no lengths"),
         (("--lengths", "nowhere.txt"), "No such file"),
         (("--heads", 3), "multiple of --kv-heads"),
-        (("--tiles", "--peers"), "leave out --peers"),
-        (("--tiles", "--head-size", 512), "needs the triton backend"),
     ],
 )
 def test_mistakes_get_one_line(bench, tmp_path, arguments, words):
     code, _, err = bench(*arguments)
     assert (code, err.count("\n"), words in err, list(tmp_path.iterdir())) == (2, 1, True, [])
-
-
-def test_tiles_prints_a_row_of_the_table(bench, monkeypatch):
-    """With a made-up clock, on which one stage more always wins, and with compiled kernels."""
-
-    def clock(jobs, device, seconds):
-        return {tile: 1 / tile.stages for tile in jobs}
-
-    monkeypatch.setattr(tuning, "median_seconds", clock)
-    monkeypatch.setattr(tuning, "neighbours", lambda tile: [tile._replace(stages=4)])
-    with active(EmulatingDriver("sm_80")):
-        code, out, _ = bench("--tiles", "--lengths", "20,3", "--dtype", "float16")
-    ((key, row),) = ast.literal_eval(f"{{{out}}}").items()
-    assert (code, key) == (0, ("sm_80", "half", 64, "short"))
-    assert row == tuple((*tile[:3], 4) for tile in TABLE[key])
-
-
-def test_a_wrong_tile_never_wins(bench, monkeypatch):
-    real = tuning.Backward.run
-
-    def faulty(backward, call, upstream, grads):
-        real(backward, call, upstream, grads)
-        grads.dq.mul_(1 if backward.tiles.dq.keys == 32 else 2)
-
-    monkeypatch.setattr(tuning.Backward, "run", faulty)
-    monkeypatch.setattr(tuning, "median_seconds", lambda jobs, *_: {x: x.keys for x in jobs})
-    monkeypatch.setattr(tuning, "neighbours", lambda tile: [tile._replace(keys=16)])
-    with interpreted():
-        _, out, err = bench("--tiles", "--lengths", "9", "--dtype", "float16")
-    assert "dq (128, 16, 4, 3): not timed: its dQ is wrong" in err
-    assert [tile[1] for tile in ast.literal_eval(f"{{{out}}}").popitem()[1]] == [16, 32, 16]
-
-
-def test_neighbours_vary_every_choice():
-    tile = Tile(64, 32, 4, 3)
-    others = list(tuning.neighbours(tile))
-    assert all(
-        any(getattr(x, name) != getattr(tile, name) for x in others) for name in Tile._fields[:5]
-    )
-    assert tile not in others

@@ -37,11 +37,12 @@ def test_the_readmes_example(recipes):
 
 
 def test_every_command_in_the_manual_parses(monkeypatch):
-    for name in ("doctor", "profile", "compare", "bench"):
+    for name in ("doctor", "tune", "profile", "compare", "bench"):
         monkeypatch.setattr(f"varattn.cli.{name}.run", lambda options, name=name: name)
     lines = [x for page in PAGES for x in re.findall(r"^varattn \w+.*", shell_of(page), re.M)]
     assert {main(shlex.split(x, comments=True)[1:]) for x in lines} == {
         "doctor",
+        "tune",
         "profile",
         "compare",
         "bench",

@@ -31,7 +31,7 @@ from varattn.backends.cuda import compiler, variants
 from varattn.backends.hopper.variants import FORWARD, Variant
 os.environ["VARATTN_CACHE_DIR"] = os.environ["PATH"] = "empty"
 turing = compiler.image_of(variants.Variant("varattn_fwd", False, 8, 8, 1), "sm_75")
-hopper = compiler.image_of(Variant.tuned(FORWARD, False, 64, 1, False), "sm_90a")
+hopper = compiler.image_of(Variant.of(FORWARD, False, 64, 1, False), "sm_90a")
 print(compiler.__file__.startswith(sys.prefix), turing[1:4].decode(), hopper[1:4].decode())
 """
 

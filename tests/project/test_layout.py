@@ -11,6 +11,7 @@ from tests import ROOT
 RANKS = {"internals": 0, "tracing": 1, "backends": 2, "ops": 3, "plan": 4, "api": 5}
 RANKS |= {
     "reference": 0,
+    "accuracy": 1,
     "vmap": 0,
     "flops": 4,
     "hf": 6,

@@ -5,13 +5,10 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests import ROOT
-from tools.gpu_check import hopper, runner, steps
+from tools.gpu_check import runner, steps
 from tools.gpu_check.steps import Step
-from tools.gpusim.cuda_driver import CudaDriver, attached
-from varattn.cli.bench.problem import Shape
 
 
 def test_it_rehearses(tmp_path):
@@ -52,45 +49,6 @@ def test_control_fine_tuning_fails_if_documents_leak():
 def test_the_default_steps_fit_in_nine_minutes(tmp_path, monkeypatch):
     monkeypatch.setattr(steps.shutil, "which", lambda name: name)
     assert sum(steps.STEPS[name](tmp_path, False).seconds for name in steps.DEFAULT) < 9 * 60
-
-
-class TestTheHopperStep:
-    def test_it_rehearses_and_gives_no_row(self, tmp_path):
-        assert runner.main(["--rehearse", "--out", str(tmp_path), "--steps", "hopper"]) == 0
-        report = (tmp_path / "report.md").read_text()
-        assert all(x in report for x in ("4 heads on 2", "turns=False", "proven.py:\n    none"))
-
-    def test_it_fits_in_four_minutes(self, tmp_path):
-        assert steps.hopper(tmp_path, True).seconds < 4 * 60
-
-    @pytest.mark.parametrize(
-        ("on_second_pack", "wins"),
-        [
-            ({"total_gpu_seconds": 1, "total_seconds": 1}, True),
-            ({"total_gpu_seconds": 3, "total_seconds": 1}, False),
-            ({"total_gpu_seconds": 1, "total_seconds": 3}, False),
-            ({"total_seconds": 1}, False),
-        ],
-    )
-    def test_a_row_needs_a_win_on_every_pack(self, monkeypatch, on_second_pack, wins):
-        ours = iter([{"total_gpu_seconds": 1, "total_seconds": 1}, on_second_pack])
-        theirs = {"total_gpu_seconds": 2, "total_seconds": 2}
-        monkeypatch.setattr(
-            hopper, "race", lambda *_: {"varattn-hopper": next(ours), "varattn": theirs}
-        )
-        shape = Shape(4, 2, 64, torch.bfloat16, torch.device("cpu"))
-        with attached(CudaDriver("sm_90")):
-            row = hopper.race_shape(shape, {"a": [5], "b": [7]}, ())
-        assert (row and row[1:]) == (("bfloat16", 4, 2, 64) if wins else None)
-
-    @pytest.mark.parametrize(
-        ("tests", "words"), [("false", "the tests failed"), ("true", "varattn-hopper: its dQ")]
-    )
-    def test_a_wrong_result_gives_no_row(self, monkeypatch, capsys, tests, words):
-        monkeypatch.setattr(hopper, "pytest_command", lambda *_: [tests])
-        monkeypatch.setattr(hopper, "race", lambda *_: {"varattn-hopper": {"why_not": "its dQ"}})
-        assert hopper.main(["--rehearse", "--shapes", "4,2,64"]) == 1
-        assert f"No rows: {words}" in capsys.readouterr().out.splitlines()[-1]
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def faults(one: Compiled) -> list[str]:
 def print_nvrtc_table(group: int, everything: bool) -> bool:
     """True if there is a fault."""
     jobs = [
-        Variant.tuned(kernel, True, size, group, softcap)
+        Variant.of(kernel, True, size, group, softcap)
         for size in variants.HEAD_SIZES
         for softcap in (False, True)[: 1 + everything]
         for kernel in KERNELS
@@ -65,7 +65,7 @@ def print_table(compiler_name: str, compiled: list[Compiled]) -> bool:
         [
             variant.kernel,
             f"D {variant.head_size}, G {variant.group}{', softcap' * variant.softcap}",
-            str(variant.tuning.step),
+            str(variant.tile.step),
             *loop_cells(main.loop),
             ", ".join(faults(Compiled(variant, main))),
         ]

@@ -15,11 +15,11 @@ from tools.compiled import work
 from tools.compiled.machine_code import Report, inspect_launch, loop_cells
 from tools.compiled.occupancy import resident_blocks
 from tools.gpusim.driver import CARDS, UNKNOWN_CARD, StandInDriver, active
-from varattn.backends.call import UNBOUNDED, Gradients, Outputs, Upstream
+from varattn.backends.call import Gradients, Outputs, Upstream, length_class
 from varattn.backends.triton import compiler
 from varattn.backends.triton.launch import Backward, Forward
 from varattn.backends.triton.shapes import tile_class
-from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose, length_class
+from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose
 from varattn.cli.console import progress, table
 from varattn.cli.workloads import draw_lengths
 from varattn.plan.describe import describe_batch, describe_call
@@ -71,7 +71,7 @@ def compile_class(kind: TileClass, features: bool, group: int = 4) -> Iterator[C
         mock.patch.object(compiler, "compile_ahead"),
     ):
         forward, backward = Forward(call), Backward(call, upstream)
-        if (found := tile_class(forward.shape, forward.length)) != kind:
+        if (found := tile_class(forward.shape, length_class(call))) != kind:
             raise RuntimeError(f"a call meant for {kind} is of {found}")
         forward.run(call, outputs)
         backward.run(call, upstream, grads)
@@ -134,7 +134,9 @@ def work_ratios(arch: str, size: int, group: int, lengths: list[int]) -> list[fl
     totals = [0, 0, 0, 0]
     for start in range(0, len(lengths), _PACK):
         pack = lengths[start : start + _PACK]
-        length = length_class(sum(pack), len(pack), max(pack), UNBOUNDED)
+        rows, cu = torch.empty(sum(pack), 1, size, device="meta"), torch.empty(len(pack) + 1)
+        batch = describe_batch(cu.int().to("meta"), max(pack), causal=True)
+        length = length_class(describe_call(batch, rows, rows, rows))
         tiles: Tiles = choose(TileClass(arch, "half", size, length))
         for n in pack:
             ours, flash = work.our_products(n, group, tiles), work.flash_products(n, group, size)

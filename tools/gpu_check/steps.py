@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 WORKERS = 12  # the time limits assume this many cores
 _PYTEST = (
     sys.executable,
@@ -30,12 +28,19 @@ _NEED_MORE_PACKAGES = (
 )  # no GPU test
 _UNDER_SANITIZER = (
     "test_nor_on_a_gpu or (test_a_bad_table and not cpu) or "
-    "(test_table and (triton or cuda) and every and bfloat16)"
+    "(test_table and (triton or cuda or hopper) and every and bfloat16)"
 )
 _WORKLOADS = ("p3", "gsm8k", "tiny", "one-long", "1k", "4k", "16k")
 # The fused kernels. FlexAttention would compile for each workload, which takes too long.
 _PEERS = (
-    *("varattn-cuda", "torch-varlen", "cudnn", "cudnn-repeated", "sdpa-efficient"),
+    *(
+        "varattn-triton",
+        "varattn-cuda",
+        "torch-varlen",
+        "cudnn",
+        "cudnn-repeated",
+        "sdpa-efficient",
+    ),
     *("flash-attn-2", "flash-attn-3", "flash-attn-4"),
 )
 _DECODING_PEERS = ("varattn-cuda", "torch-varlen", "flash-attn-2", "flash-attn-3", "sdpa-padded")
@@ -55,27 +60,13 @@ class Missing(Exception):
     """A step needs a program or a card that this machine lacks."""
 
 
-def pytest_command(picked: str, rehearse: bool) -> list[str]:
-    """The tests marked `gpu` whose names fit this expression."""
-    command = [*_PYTEST, *(f"--ignore=tests/{name}.py" for name in _NEED_MORE_PACKAGES)]
-    if not rehearse and importlib.util.find_spec("xdist"):
-        command += ["-n", str(min(os.cpu_count() or 1, WORKERS)), "--dist", "worksteal"]
-    return [*command, "-k", picked]
-
-
 def tests(folder: Path, rehearse: bool) -> Step:
-    """The Hopper kernels have a step of their own, so that a hang there costs no other result."""
-    few = " and (test_gpu or test_a_window_of_four or (test_table and alone))" * rehearse
-    return Step("GPU tests", pytest_command(f"not hopper{few}", rehearse), 190, (" passed",))
-
-
-def hopper(folder: Path, rehearse: bool) -> Step:
-    command = [sys.executable, "-m", "tools.gpu_check.hopper"]
+    command = [*_PYTEST, *(f"--ignore=tests/{name}.py" for name in _NEED_MORE_PACKAGES)]
     if rehearse:
-        command += ["--rehearse", "--shapes", "4,2,64"]
-    elif torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
-        raise Missing("the Hopper kernels need an H100 or H200")
-    return Step("Hopper kernels", command, 235, (" passed", "Rows for PROVEN"))
+        command += ["-k", "test_gpu or test_a_window_of_four or (test_table and alone)"]
+    elif importlib.util.find_spec("xdist"):
+        command += ["-n", str(min(os.cpu_count() or 1, WORKERS)), "--dist", "worksteal"]
+    return Step("GPU tests", command, 190, (" passed",))
 
 
 def sanitizer(folder: Path, rehearse: bool) -> Step:
@@ -120,15 +111,8 @@ def unsloth(folder: Path, rehearse: bool) -> Step:
     return Step("Unsloth", command, 180, (" passed",))
 
 
-def tiles(folder: Path, rehearse: bool) -> Step:
-    if rehearse:
-        raise Missing("tuning tiles needs a GPU")
-    return Step("Tile tuner", [sys.executable, "-m", "varattn", "bench", "--tiles"], 500)
-
-
 STEPS: dict[str, Callable[[Path, bool], Step]] = {
-    step.__name__: step
-    for step in (tests, sanitizer, bench, decode, finetune, tiles, hopper, unsloth)
+    step.__name__: step for step in (tests, sanitizer, bench, decode, finetune, unsloth)
 }
 # Their limits add up to under nine minutes.
 DEFAULT = ("tests", "sanitizer", "bench", "decode", "finetune")

@@ -28,6 +28,7 @@ from tools.gpusim.tensor_map import SWIZZLES, TensorMap
 from varattn.backends.cuda import compiler, driver, launch, placement
 
 OK = CUresult.CUDA_SUCCESS
+GREEN, FOREIGN = 10, 20
 _RELAXED = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _MOST_STATIC_SHARED = 48 * 1024
 _DYNAMIC_SHARED_LIMIT = real.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -47,6 +48,7 @@ class Launch(NamedTuple):
     binary: bytes
     device: int
     stream: int
+    context: int
     counts: collections.Counter[str]  # of bytes, FLOPs and conflicts, if the kernel ran
 
 
@@ -57,7 +59,11 @@ class _Thread(threading.local):
 
 
 class CudaDriver:
-    """Two cards of one kind. Device i's context is i + 1. It runs PTX, and only notes a cubin."""
+    """Two cards of one kind. It runs PTX, and only notes a cubin.
+
+    Device i's primary context is i + 1. Its green context is GREEN more than that, and shares its
+    kernels. Its context of another program's is FOREIGN more, and does not.
+    """
 
     def __getattr__(self, name: str) -> Any:
         """The bindings' types and constants, but none of their functions."""
@@ -82,6 +88,7 @@ class CudaDriver:
         self.order: random.Random | None = None  # of the warpgroups
         self.edit: Callable[[str, str], str] = lambda name, ptx: ptx  # for planting faults
         self.choose_blocks: Callable[[int], Sequence[int] | None] = lambda count: None
+        self._encode_in_c = driver.ENCODE_TILED(lambda *x: self.cuTensorMapEncodeTiled(*x)[0])
 
     @property
     def device(self) -> int:
@@ -112,6 +119,9 @@ class CudaDriver:
 
     def cuCtxGetCurrent(self) -> Answer:
         return OK, self.context
+
+    def cuCtxGetDevice(self) -> Answer:
+        return OK, self.context % GREEN - 1
 
     def cuCtxPushCurrent(self, context: int) -> Answer:
         self.thread.contexts.append(context)
@@ -158,33 +168,39 @@ class CudaDriver:
         self._graphs.append(self.graph)
         return OK, real.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE, id(self.graph)
 
+    def cuGetProcAddress(self, name: bytes, version: int, flags: int) -> Answer:
+        if name != b"cuTensorMapEncodeTiled":
+            return CUresult.CUDA_ERROR_NOT_FOUND, None, None
+        return OK, ctypes.cast(self._encode_in_c, ctypes.c_void_p).value, 0
+
     def cuTensorMapEncodeTiled(
         self,
+        result: int,
         dtype: int,
         rank: int,
         address: int,
-        shape: Sequence[Any],
-        strides: Sequence[Any],
-        box: Sequence[Any],
-        steps: Sequence[Any],
+        shape_at: int,
+        strides_at: int,
+        box_at: int,
+        steps_at: int,
         interleave: int,
         swizzle: int,
         promotion: int,
         fill: int,
     ) -> Answer:
-        """It knows maps of 16-bit elements that skip none, with zeros out of bounds."""
+        """As C calls it. It knows maps of 16-bit elements that skip none, with zeros outside."""
+        longs, ints = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+        shape, strides = longs.from_address(shape_at)[:], longs.from_address(strides_at)[: rank - 1]
+        box, steps = ints.from_address(box_at)[:], ints.from_address(steps_at)[:]
         if not self.context:
-            return CUresult.CUDA_ERROR_INVALID_CONTEXT, None
-        if dtype not in _TYPES_OF_16_BITS or interleave or fill or {*map(int, steps[:rank])} != {1}:
-            return CUresult.CUDA_ERROR_NOT_SUPPORTED, None
-        axes = ([*map(int, x)] for x in (shape[:rank], strides[: rank - 1], box[:rank]))
-        shape, strides, box = axes
+            return (CUresult.CUDA_ERROR_INVALID_CONTEXT,)
+        if dtype not in _TYPES_OF_16_BITS or interleave or fill or set(steps) != {1}:
+            return (CUresult.CUDA_ERROR_NOT_SUPPORTED,)
         tensor_map = TensorMap(address, 2, shape, strides, box, SWIZZLES[swizzle])
-        if self.arch < 90 or tensor_map.broken_rule():
-            return CUresult.CUDA_ERROR_INVALID_VALUE, None
-        encoded = real.CUtensorMap()
-        ctypes.memmove(encoded.getPtr(), tensor_map.encoded(), 128)
-        return OK, encoded
+        if self.arch < 90 or result % 64 or tensor_map.broken_rule():
+            return (CUresult.CUDA_ERROR_INVALID_VALUE,)
+        ctypes.memmove(result, tensor_map.encoded(), 128)
+        return (OK,)
 
     def cuLaunchKernel(
         self,
@@ -201,12 +217,13 @@ class CudaDriver:
         extra: int,
     ) -> Answer:
         kernel = self.kernels[handle - 1]
-        if self.context != kernel.context:
+        if self.context not in (kernel.context, kernel.context + GREEN):
             return (CUresult.CUDA_ERROR_INVALID_HANDLE,)
         if not (0 < x < 2**31 and 0 < y < 2**16 and z == ty == tz == 1) or extra:
             return (CUresult.CUDA_ERROR_INVALID_VALUE,)
         counts: collections.Counter[str] = collections.Counter()
-        note = Launch(kernel.name, (x, y, z), kernel.image, self.context - 1, stream, counts)
+        where = (kernel.context - 1, stream, self.context)
+        note = Launch(kernel.name, (x, y, z), kernel.image, *where, counts)
         self.launches.append(note)
         if kernel.image.startswith(b"\x7fELF"):
             return (OK,)

@@ -93,16 +93,12 @@ def _with_odd_results(stand_in: CudaDriver) -> dict[bytes, Any]:
         code, status[0], number[0] = map(int, stand_in.cuStreamGetCaptureInfo(stream))
         return code
 
-    @ctypes.CFUNCTYPE(
-        c_int, c_void_p, c_int, c_uint, c_void_p, longs, longs, ints, ints, *[c_int] * 4
-    )
-    def encode(result: int, *arguments: Any) -> int:
-        code, encoded = stand_in.cuTensorMapEncodeTiled(*arguments)
-        if encoded is not None:
-            ctypes.memmove(result, encoded.getPtr(), 128)
+    @ctypes.CFUNCTYPE(c_int, c_char_p, POINTER(c_void_p), c_int, ctypes.c_uint64, ints)
+    def address_of(name: bytes, found: Any, version: int, flags: int, status: Any) -> int:
+        code, found[0], status[0] = stand_in.cuGetProcAddress(name, version, flags)
         return int(code)
 
-    return {b"cuStreamGetCaptureInfo": capture_info, b"cuTensorMapEncodeTiled": encode}
+    return {b"cuStreamGetCaptureInfo": capture_info, b"cuGetProcAddress": address_of}
 
 
 def _address(function: Any) -> int | None:

@@ -50,6 +50,8 @@ class CacheRows:
         if cache_leftpad is not None:
             self.keys = self.keys - cache_leftpad
             self.slots = cache_leftpad[:, None] + _count(self.longest, device)
+        if appended and not self.readable:  # new keys must not hide a bad length from the kernel
+            self.keys = torch.threshold(self.keys, appended - 1, -1)
 
     def positions(self, tokens: int) -> Tensor:
         """(B, tokens): the slots that follow each sequence's cached keys."""

@@ -2,25 +2,28 @@
 
 import functools
 import warnings
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from varattn import internals
-from varattn.backends import cpu, cuda, hopper, portable, triton
-from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
-from varattn.backends.hopper import proven
+from varattn.backends import cpu, cuda, hopper, portable, triton, tuning
+from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream, length_class
+from varattn.backends.tuning import Choice
 
 
 class Backend(Protocol):
     def why_not(self, call: Call) -> str | None:
         """The reason that this backend cannot run the call, with the cure; None if it can."""
 
-    def prepare_forward(self, call: Call) -> ForwardPass:
-        """The pass for every call with this one's scalars, shapes, strides and alignment."""
+    def prepare_forward(self, call: Call, tiles: Any = None) -> ForwardPass:
+        """The pass for every call with this one's scalars, shapes, strides and alignment.
 
-    def prepare_backward(self, call: Call, upstream: Upstream) -> BackwardPass:
+        `tiles` are a tuning record's, in place of the backend's own.
+        """
+
+    def prepare_backward(self, call: Call, upstream: Upstream, tiles: Any = None) -> BackwardPass:
         """The same for the backward."""
 
 
@@ -37,15 +40,20 @@ default_name = internals.environment_variable("VARATTN_BACKEND")
 _warned: set[str] = set()
 
 
-def choose(call: Call, default: str) -> Backend:
-    """The backend that the call names, or `default_name()` does, or else the fastest that fits."""
-    if call.backend is not None:
-        return _named("backend", call.backend, call)
-    if default:
-        return _named("VARATTN_BACKEND", default, call)
-    if proven.covers(call) and hopper.why_not(call) is None:
-        return hopper
+def choose(call: Call, default: str, length: str) -> Choice:
+    """The backend that the call or `default_name()` names; else a record's; else the table's."""
+    tuned = tuning.choice_for(call, length)
+    if call.backend is not None or default:
+        name = default if call.backend is None else call.backend
+        _require("VARATTN_BACKEND" if call.backend is None else "backend", name, call)
+        return tuned if tuned is not None and tuned.backend == name else Choice(name)
+    if tuned is not None and BACKENDS[tuned.backend].why_not(call) is None:
+        return tuned
+    return untuned(call)
 
+
+def untuned(call: Call) -> Choice:
+    """The first of the device's backends that can run the call."""
     passed_over = ""
     for name in kernels_for(call.q):
         reason = BACKENDS[name].why_not(call)
@@ -62,13 +70,12 @@ def choose(call: Call, default: str) -> Backend:
             RuntimeWarning,
             stacklevel=2,
         )
-    return BACKENDS[name]
+    return Choice(name)
 
 
 def chosen_name(call: Call) -> str:
     """The name of the backend that this call would get now."""
-    backend = choose(call, default_name())
-    return next(name for name, known in BACKENDS.items() if known is backend)
+    return choose(call, default_name(), length_class(call)).backend
 
 
 def kernels_for(x: Tensor) -> tuple[str, ...]:
@@ -84,7 +91,7 @@ def _kernels_for_gpu(index: int) -> tuple[str, ...]:
     return ("cuda",) if torch.cuda.get_device_capability(index) < (8, 0) else ("triton", "cuda")
 
 
-def _named(source: str, name: str, call: Call) -> Backend:
+def _require(source: str, name: str, call: Call) -> None:
     if name not in BACKENDS:
         raise ValueError(
             f"{source} is {name!r}; it must be 'triton', 'cuda', 'hopper', 'cpu' or 'torch'"
@@ -92,4 +99,3 @@ def _named(source: str, name: str, call: Call) -> Backend:
     reason = BACKENDS[name].why_not(call)
     if reason is not None:
         raise ValueError(f"{source} is {name!r}, which cannot run this call: {reason}")
-    return BACKENDS[name]

@@ -1,9 +1,12 @@
 """Reads sequence boundaries on the host, and refuses bad ones."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
 from varattn import internals
+from varattn.backends import late_errors
 from varattn.backends.call import Batch, Call
 from varattn.backends.forest import Forest, Indices
 
@@ -16,6 +19,14 @@ def may_read(boundaries: Tensor) -> bool:
     if value not in ("", "0", "1"):
         raise ValueError(f"VARATTN_CHECK is {value!r}; it must be 0 or 1")
     return value == "1" or boundaries.is_cpu
+
+
+def check_without_waiting(check: Callable[..., object], *tensors: Tensor) -> None:
+    """`check(*tensors)`, which reads them. On a GPU its ValueError comes at a later call."""
+    if may_read(tensors[0]):
+        check(*tensors)
+    elif tensors[0].is_cuda:
+        late_errors.mailbox_of(tensors[0].device).check_later(check, *tensors)
 
 
 def checks_are_on() -> bool:

@@ -15,6 +15,8 @@ NO_GRADIENT_OVER_A_CACHE = (
     "torch.no_grad(), or pass packed keys and values to varlen_attention"
 )
 LOG2_E = 1.4426950408889634
+LENGTH_CLASSES = ("short", "long")
+_LONG = 1024  # tokens
 
 
 class Batch(NamedTuple):
@@ -201,6 +203,13 @@ Memo = dict[Hashable, Any]
 # `backends.USE_A_MEMO` also take a plan's Memo after that.
 ForwardPass = Callable[[Call, Outputs], None]
 BackwardPass = Callable[[Call, Upstream, Gradients], None]
+
+
+def length_class(call: Call) -> str:
+    """Long when the average token is sure to be in a long sequence, and its window is wide."""
+    tokens, sequences = call.k.shape[0], max(call.cu_q.numel() - 1, 1)
+    long = tokens >= _LONG * sequences or min(call.longest_k, tokens) ** 2 > _LONG * tokens
+    return "long" if long and call.left + call.right >= _LONG // 2 else "short"
 
 
 def check_sizes(call: Call) -> None:

@@ -33,11 +33,11 @@ def why_not(call: Call) -> str | None:
     return past_kernel_limits(call)
 
 
-def prepare_forward(call: Call) -> ForwardPass:
+def prepare_forward(call: Call, tiles: None = None) -> ForwardPass:
     return functools.partial(_forward, ParamsBuilder(decoding.most_rows(call)))
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+def prepare_backward(call: Call, upstream: Upstream, tiles: None = None) -> BackwardPass:
     return functools.partial(_backward, ParamsBuilder(decoding.most_rows(call)))
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.backends.cuda import matmul
 
 from varattn import backends
+from varattn.backends import late_errors, tuning
 from varattn.backends.call import (
+    LENGTH_CLASSES,
     LOG2_E,
     NO_GRADIENT_OVER_A_CACHE,
     TENSOR_FIELDS,
@@ -21,12 +23,14 @@ from varattn.backends.call import (
     Outputs,
     Upstream,
     check_sizes,
+    length_class,
 )
+from varattn.backends.tuning import Choice
 
 # Launches by all that they depend on. They hold no tensor, so plans of equal shapes share them.
 ready: dict[Hashable, "Launch"] = {}
 _MOST_READY = 256  # most batches bring new lengths, and so new keys
-_chosen: dict[Hashable, backends.Backend] = {}  # by all that the choice looks at
+_chosen: dict[Hashable, "_Choices"] = {}  # by all that the choice looks at
 
 
 def layout(x: Any) -> Hashable:
@@ -42,12 +46,15 @@ def make_ready(key: Hashable, call: Call, default_backend: str) -> "Launch":
         q.device, q.dtype, q.shape[1:], v.shape[-2:], v.ndim, call.backend, default_backend,
         q.shape[0] == v.shape[0], call.left == UNBOUNDED, call.right == 0, call.softcap == 0,
         call.slopes is None, call.dropout_p == 0, call.parents is None, call.bidirectional is None,
+        call.sinks is None,
     )  # fmt: skip
     if kind not in _chosen:
-        _chosen[kind] = backends.choose(call, default_backend)
+        _chosen[kind] = _Choices(call, default_backend)
     if len(ready) >= _MOST_READY:
         ready.clear()
-    launch = ready[key] = Launch(call, _chosen[kind])
+    choices = _chosen[kind]
+    choice = choices.only or choices.by_length[length_class(call)]
+    launch = ready[key] = Launch(call, choice, choices)
     return launch
 
 
@@ -62,13 +69,33 @@ def forget() -> None:
     """Drop every launch and choice, for a test that changes what the backends can do."""
     ready.clear()
     _chosen.clear()
+    tuning.in_force.cache_clear()
+
+
+class _Choices:
+    """What one kind of layer runs on.
+
+    Where short and long packs get different kernels, the first pass compiles both, so that no
+    later step of training stalls.
+    """
+
+    def __init__(self, call: Call, default_backend: str) -> None:
+        self.by_length = {x: backends.choose(call, default_backend, x) for x in LENGTH_CLASSES}
+        short, long = self.by_length.values()
+        self.only = short if short == long else None
+        self.forwards_to_compile = [] if self.only else [short, long]
+        self.backwards_to_compile = self.forwards_to_compile.copy()
 
 
 class Launch:
     """Runs calls that have the scalars and the tensor layouts of the one that it was made for."""
 
-    def __init__(self, call: Call, backend: backends.Backend) -> None:
-        self.backend, self.uses_a_memo = backend, backend in backends.USE_A_MEMO
+    def __init__(self, call: Call, choice: Choice, others: _Choices | None = None) -> None:
+        self.backend = backend = backends.BACKENDS[choice.backend]
+        self.uses_a_memo = backend in backends.USE_A_MEMO
+        self._tiles, self._others = choice.tiles, others
+        on_gpu = choice.backend in tuning.TILE_TYPES
+        self._mailbox = late_errors.mailbox_of(call.q.device) if on_gpu else None
         self.scalars: tuple[Any, ...] = call[TENSOR_FIELDS:]
         self._rescales = call.scale <= 0 or call.slopes is not None or call.sinks is not None
         self._allocate = Allocator(call)
@@ -76,10 +103,16 @@ class Launch:
         self._backwards: dict[Hashable, BackwardPass] = {}
 
     def forward(self, call: Call, *memo: Memo) -> Outputs:
+        if (mailbox := self._mailbox) and (mailbox.word or mailbox.pending):
+            mailbox.look()
         if self._rescales:
             call = _in_units_of_qk(call)
         if self._forward is None:
-            self._forward = self.backend.prepare_forward(call)
+            self._forward = self.backend.prepare_forward(call, self._tiles)
+            if self._others:
+                for name, tiles in self._others.forwards_to_compile:
+                    backends.BACKENDS[name].prepare_forward(call, tiles)
+                self._others.forwards_to_compile = []
         outputs = self._allocate.outputs(call.q)
         self._forward(call, outputs, *memo)
         return outputs
@@ -96,6 +129,8 @@ class Launch:
         """The gradients of q, k, v and the sinks."""
         if given.block_table is not None:
             raise RuntimeError(NO_GRADIENT_OVER_A_CACHE)
+        if (mailbox := self._mailbox) and (mailbox.word or mailbox.pending):
+            mailbox.look()
         call = _in_units_of_qk(given) if self._rescales else given
         dlse = None if dlse is None else dlse.contiguous()
         q, k, v, out, stats = call.q, call.k, call.v, out.contiguous(), stats.contiguous()
@@ -109,7 +144,11 @@ class Launch:
         )  # fmt: skip
         run = self._backwards.get(key)
         if run is None:
-            run = self._backwards[key] = self.backend.prepare_backward(call, upstream)
+            run = self._backwards[key] = self.backend.prepare_backward(call, upstream, self._tiles)
+            if self._others:
+                for name, tiles in self._others.backwards_to_compile:
+                    backends.BACKENDS[name].prepare_backward(call, upstream, tiles)
+                self._others.backwards_to_compile = []
         grads = self._allocate.gradients(q)
         run(call, upstream, grads, *memo)
         dq, dk, dv, delta = grads

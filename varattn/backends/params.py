@@ -49,14 +49,15 @@ class Params(Structure):
         ("cache", Cache),
         *_fields(c_int, "decode_rows most_splits"),
         ("partials", Rows),
+        ("late_error", c_void_p),
     )
 
 
 class ParamsBuilder:
     """Builds the Params of calls that differ only in their tensors' addresses."""
 
-    def __init__(self, decode_rows: int = 0) -> None:
-        self._decode_rows = decode_rows
+    def __init__(self, decode_rows: int = 0, late_error: Tensor | None = None) -> None:
+        self._decode_rows, self._late_error = decode_rows, late_error
         self._template: Params | None = None
 
     def __call__(
@@ -65,6 +66,8 @@ class ParamsBuilder:
         """`rows` and `arrays` go to the fields of their names. The result keeps them alive."""
         if self._template is None:
             self._template = _without_addresses(call, rows, self._decode_rows)
+            if self._late_error is not None:
+                self._template.late_error = self._late_error.data_ptr()
         params = Params.from_buffer_copy(self._template)
         for name, x in rows.items():
             getattr(params, name).data = x.data_ptr()
@@ -129,4 +132,5 @@ def _without_addresses(call: Call, rows: dict[str, Tensor], decode_rows: int) ->
 
 
 def _int32(x: Tensor) -> Tensor:
-    return (x if x.dtype is torch.int32 else x.int()).contiguous()
+    """Clamped first, or a bad index could wrap around to a good one."""
+    return (x if x.dtype is torch.int32 else x.clamp(-(2**31), 2**31 - 1).int()).contiguous()

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-from varattn.cli import bench, compare, doctor, profile
+from varattn.cli import bench, compare, doctor, profile, tune
 from varattn.cli.console import UsageError, cause_of, note
 
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="varattn", description="Variable-length attention for packed fine-tuning."
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (doctor, profile, compare, bench):
+    for command in (doctor, tune, profile, compare, bench):
         command.add_command(commands)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's letters

@@ -111,6 +111,11 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def usual_half_type() -> str:
+    """The 16-bit type that people train in on this GPU."""
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
 def memory_of(device: torch.device) -> float:
     """In bytes; infinite where the system does not say."""
     if device.type == "cuda":

@@ -16,14 +16,21 @@ from torch import Tensor
 
 from varattn import backends, reference
 from varattn.api.attention import varlen_attention
+from varattn.backends import tuning
 from varattn.cli.bench.problem import allowed_error
-from varattn.cli.child import in_child_process
-from varattn.cli.console import default_device, first_line, hardware, note, table, versions
+from varattn.cli.console import (
+    default_device,
+    first_line,
+    hardware,
+    note,
+    printable,
+    table,
+    versions,
+)
 from varattn.plan.describe import describe_batch, describe_call
 
 _FORMAT = 1  # of the JSON
 _PACKAGES = "varattn torch triton cuda-bindings transformers trl peft datasets numpy flash-attn"
-_CHILD_SECONDS = 180  # to import torch, and to compile a dozen kernels
 _ENDS = (0, 150, 151, 151, 188)  # then three rows that no sequence uses
 _PROBES: tuple[dict[str, Any], ...] = (
     {"causal": True},
@@ -53,12 +60,13 @@ def run(options: argparse.Namespace) -> int:
         "devices": {str(x): _described(x) for x in (torch.device("cpu"), *gpus)},
         "variables": {k: v for k, v in os.environ.items() if k.startswith("VARATTN_")},
         "backends": [_examine(name) for name in backends.BACKENDS],
+        "tuning": _tuning(),
         "transformers": _integration(),
         "flash_attn": _flash_attn(),
     }
     report["default_backend"], problem = _default()
     report["ok"] = not problem and all(
-        x["status"] in ("ok", "unavailable") for x in report["backends"]
+        x["status"] in ("ok", "unavailable", "not checked") for x in report["backends"]
     )
     print(json.dumps(report, indent=2) if options.json else _text(report))
     return int(not report["ok"])
@@ -89,10 +97,10 @@ def _examine(name: str) -> dict[str, Any]:
                 "status": "unavailable",
                 "detail": _no_gpu() if no_gpu else reasons[dtypes[0]],
             }
+        if name == "hopper":  # its warps wait for each other, so a fault could hang this process
+            return found | {"status": "not checked", "detail": "`varattn tune` checks it"}
         note(f"Checking {name} ...")
-        job = functools.partial(_errors, name, device, [x for x in dtypes if reasons[x] is None])
-        # Its warps wait for each other, so a fault there could hang the GPU or end its context.
-        errors = in_child_process(job, _CHILD_SECONDS) if name == "hopper" else job()
+        errors = {x: _error(name, device, x) for x in dtypes if reasons[x] is None}
     except Exception as error:  # whatever it is, it belongs in the report
         return found | {
             "status": "failed",
@@ -110,10 +118,6 @@ def _no_gpu() -> str:
     if torch.version.cuda or torch.version.hip:
         return "torch finds no GPU; if there is one, check its driver and CUDA_VISIBLE_DEVICES"
     return "this torch is built for the CPU alone; if there is a GPU, install a build for it"
-
-
-def _errors(backend: str, device: torch.device, dtypes: list[torch.dtype]) -> dict[Any, float]:
-    return {dtype: _error(backend, device, dtype) for dtype in dtypes}
 
 
 def _error(backend: str, device: torch.device, dtype: torch.dtype) -> float:
@@ -147,6 +151,21 @@ def _default() -> tuple[str, bool]:
             return backends.chosen_name(_call(default_device(), torch.float16)), False
     except Exception as error:
         return f"none: {first_line(error)}", True
+
+
+def _tuning() -> str:
+    card = tuning.card_of(torch.empty(0, device=default_device()))
+    if card is None:
+        return "there is no GPU, and a CPU needs none"
+    shipped, own, complaint = tuning.Records.of(card)
+    sources = {"your record": own, "the record that comes with varattn": shipped.keys() - own}
+    found = [f"{len(x)} classes of calls by {name}" for name, x in sources.items() if x]
+    if not found:
+        return f"this card is not tuned; {complaint or 'run `varattn tune`'}"
+    more = (
+        complaint or "`varattn tune --show` lists them, and `varattn tune --model NAME` adds more"
+    )
+    return f"this card is tuned, for {' and '.join(found)}; {more}"
 
 
 def _integration() -> str:
@@ -184,13 +203,14 @@ def _text(report: dict[str, Any]) -> str:
         "transformers": report["transformers"],
         "flash_attn": report["flash_attn"],
         "Default": report["default_backend"],
+        "Tuning": printable(report["tuning"]),
     }
     lines = [
         textwrap.fill(f"{k + ':':14}{v}", 100, subsequent_indent=" " * 14) for k, v in facts.items()
     ]
     rows = [[x["name"], x["device"], x["status"], x["detail"]] for x in report["backends"]]
     verdict = (
-        "Every backend that runs here is right."
+        "Every backend that was checked is right."
         if report["ok"]
         else "Something is wrong: see above."
     )

@@ -27,6 +27,11 @@ def load_tokenizer(name: str | None) -> Any:
         return tokenizer
 
 
+def load_config(name: str) -> Any:
+    with _naming(f"the model {name!r}"):
+        return transformers.AutoConfig.from_pretrained(name).get_text_config()
+
+
 def load_model(name: str | None, attention: str | None, dtype: torch.dtype = torch.float32) -> Any:
     """With no name, a new small Llama over bytes. With no attention, transformers' own choice."""
     maker, how = (

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from varattn.backends.boundaries import may_read, read_boundaries, require_within
+from varattn.backends.boundaries import check_without_waiting, read_boundaries, require_within
 
 
 def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.device) -> Tensor:
@@ -23,8 +23,10 @@ def with_row_starts(cu_seq_lens: Tensor, batch: int, width: int, device: torch.d
 @torch.library.custom_op("varattn::checked_boundaries", mutates_args=())
 def _checked(cu_seq_lens: Tensor, tokens: int) -> Tensor:
     """It is an op so that a compiled graph checks too, when it runs."""
-    if may_read(cu_seq_lens):
-        require_within("cu_seq_lens_q", read_boundaries("cu_seq_lens_q", cu_seq_lens), tokens)
+    name = "cu_seq_lens_q"
+    check_without_waiting(
+        lambda cu: require_within(name, read_boundaries(name, cu), tokens), cu_seq_lens
+    )
     return cu_seq_lens.clone()
 
 

@@ -8,9 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from varattn import tracing
-from varattn.backends.boundaries import may_read
+from varattn.backends.boundaries import check_without_waiting
 from varattn.hf import telling
 from varattn.hf.boundaries import with_row_starts
+
+_ONLY_SELF_ATTENTION = (
+    "cu_seq_lens_k differs from cu_seq_lens_q; through transformers varattn handles only "
+    "self-attention, where they are equal"
+)
 
 
 class Documents(NamedTuple):
@@ -46,11 +51,8 @@ def documents_in(arguments: dict[str, Any]) -> Documents:
         if value is not None and not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
     cu_q, cu_k = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
-    if cu_k is not None and cu_k is not cu_q and not _seem_equal(cu_q, cu_k):
-        raise NotImplementedError(
-            "cu_seq_lens_k differs from cu_seq_lens_q; through transformers varattn handles only "
-            "self-attention, where they are equal"
-        )
+    if cu_k is not None and cu_k is not cu_q:
+        _require_equal(cu_q, cu_k)
     ids = arguments.get("position_ids")
     if not isinstance(ids, Tensor) or ids.ndim != 2:
         # Three axes place an image's patches. Where there are four, the first is the text's.
@@ -68,12 +70,15 @@ def is_numbered(mask: Tensor) -> Tensor:
     return ((mask > 0) & (numbers != numbers.amax(1, keepdim=True))).any()
 
 
-def _seem_equal(cu_q: Tensor | None, cu_k: Tensor) -> bool:
+def _require_equal(cu_q: Tensor | None, cu_k: Tensor) -> None:
+    def compare(cu_k: Tensor, cu_q: Tensor) -> None:
+        if not cu_k.equal(cu_q.to(cu_k)):
+            raise NotImplementedError(_ONLY_SELF_ATTENTION)
+
     if cu_q is None or cu_k.shape != cu_q.shape:
-        return False
-    return not (tracing.values_are_known(cu_q, cu_k) and may_read(cu_k)) or cu_k.equal(
-        cu_q.to(cu_k)
-    )
+        raise NotImplementedError(_ONLY_SELF_ATTENTION)
+    if tracing.values_are_known(cu_q, cu_k):
+        check_without_waiting(compare, cu_k, cu_q)
 
 
 def starts_of(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from varattn import tracing
-from varattn.backends.boundaries import may_read
+from varattn.backends.boundaries import check_without_waiting
 from varattn.hf import model_table, telling
 from varattn.hf.documents import Documents
 from varattn.hf.inputs import Inputs
@@ -183,13 +183,17 @@ def require_boundaries_over_the_slots(inputs: Inputs) -> None:
             f"varattn got cu_seq_lens_q for {int(cu[-1])} tokens but embeddings for {slots}, as in "
             "prompt tuning, where each example needs the prompt before it; pad instead"
         )
-    if mask is not None and may_read(cu):
-        end, real = int(cu[-1]), mask.flatten().bool()
-        if end == real.sum() and real[end:].any():
-            raise ValueError(
-                f"cu_seq_lens_q ends at {end}, so it counts only the real tokens; it must index "
-                f"all {slots} slots of the flattened batch, pads included"
-            )
+    if mask is not None:
+        check_without_waiting(_require_pads_counted, cu, mask)
+
+
+def _require_pads_counted(cu: Tensor, mask: Tensor) -> None:
+    end, real = int(cu[-1]), mask.flatten().bool()
+    if end == real.sum() and real[end:].any():
+        raise ValueError(
+            f"cu_seq_lens_q ends at {end}, so it counts only the real tokens; it must index "
+            f"all {len(real)} slots of the flattened batch, pads included"
+        )
 
 
 def _warn(packed: Tensor | None, doubt: str, cure: str = _PAD) -> None:

@@ -5,6 +5,7 @@
 // each of the three does with one item.
 #pragma once
 
+#include "bad_indices.cuh"
 #include "hopper/transfers.cuh"
 
 namespace varattn {
@@ -105,6 +106,7 @@ VARATTN_INLINE void run_block(const Arguments& a) {
     ptx::shrink_registers<kProducerRegisters>();
     if (my_warp == 0) run_loader<Kernel>(a);
     else if (my_warp == 1) run_storer<Kernel>(a);
+    else if (my_warp == 2 && a.p.late_error) check_indices<kForest, false>(a.p);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     run_consumer<Kernel>(a, Consumer(my_warp / kGroupWarps - 1));

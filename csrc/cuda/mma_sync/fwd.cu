@@ -1,9 +1,11 @@
 // The forward kernel: a block walks the keys for one tile of rows, with an online softmax.
+#include "bad_indices.cuh"
 #include "mma_sync/softmax.cuh"
 
 using namespace varattn;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_fwd(const Params p) {
+  if (warp() == 0) check_indices<kForest, kCached>(p);
   Tile<Axis::queries> tile(p);
   if (tile.idle || tile.decodes(p)) return;
   const PendingLoad pending_q(tile.query_rows<kHeadSize>(p.q), tile.first, {0, tile.live});

@@ -18,7 +18,7 @@ from tests.cases import CAUSAL
 from tests.problem import Case, boundaries, draw, solve
 from tests.targets import Target
 from tools.gpusim import libcuda
-from tools.gpusim.cuda_driver import CudaDriver, attached
+from tools.gpusim.cuda_driver import FOREIGN, GREEN, CudaDriver, attached
 from varattn.backends.cuda import compiler, launch
 from varattn.backends.cuda.codes import CudaError
 from varattn.backends.cuda.driver import Gpu
@@ -45,6 +45,18 @@ def test_the_tensors_device_and_stream_whatever_context_is_current(driver, curre
     check(draw(SMALL), CUDA)
     assert [(x.device, x.stream) for x in driver.launches] == [(1, 22)] * 3
     assert driver.thread.contexts == current
+
+
+def test_a_green_context_stays_current_for_the_sake_of_its_default_stream(driver):
+    driver.thread.contexts = [1 + GREEN]
+    check(draw(SMALL), CUDA)
+    assert [x.context for x in driver.launches] == [1 + GREEN] * 3
+
+
+def test_another_context_of_the_same_card_is_named(driver):
+    driver.thread.contexts = [1 + FOREIGN]
+    with pytest.raises(RuntimeError, match="is not one of cuda:0's primary context"):
+        solve(draw(SMALL), CUDA)
 
 
 def test_each_device_loads_its_own_kernels_once(driver):
@@ -108,7 +120,8 @@ def test_nvrtc_running_out_of_memory_once_does_not_turn_the_backend_off(driver, 
 
 @pytest.mark.parametrize("function", sorted(FUNCTIONS - HOPPERS_FUNCTIONS))
 def test_every_return_code_is_read(driver, function):
-    setattr(driver, function, lambda *_: (CUresult.CUDA_ERROR_UNKNOWN, None))
+    driver.thread.contexts, results = [2], [None] * (function != "cuLaunchKernel")
+    setattr(driver, function, lambda *_: (CUresult.CUDA_ERROR_UNKNOWN, *results))
     with pytest.raises((RuntimeError, ValueError), match=f"{function} failed with CUDA_ERROR_UNK"):
         solve(draw(SMALL), CUDA)
 

@@ -12,15 +12,14 @@ from tests.problem import Case, draw, solve
 from tests.sources import rewrite
 from tests.targets import Target
 from tools.compiled import hopper_kernels
-from tools.gpu_check.hopper import alternatives, tuned
 from varattn.backends.hopper.variants import DKV, DQ, FORWARD, HEAD_SIZES, KERNELS, Variant
 
 HOPPER = Target("hopper")
 
 
 def faults(kernel, size=128, forest=False, **changes):
-    variant = Variant.tuned(kernel, True, size, 4, False, forest)
-    variant = variant._replace(tuning=variant.tuning._replace(**changes))
+    variant = Variant.of(kernel, True, size, 4, False, forest)
+    variant = variant._replace(tile=variant.tile._replace(**changes))
     return hopper_kernels.faults(hopper_kernels.by_nvrtc(variant))
 
 
@@ -50,17 +49,6 @@ def test_every_feature_at_each_head_size(target, size):
 @pytest.mark.parametrize("group", [5, 33])
 def test_groups_that_leave_a_tile_spare_rows(target, group):
     check(draw(Case([27, 2], heads=(group, 1), size=64, dtype=torch.float16)), target)
-
-
-def test_each_tuning_that_is_raced(target):
-    """Each kernel is changed at once, and 300 tokens go around every ring."""
-    problem = draw(Case([300], heads=(1, 1), size=128, dtype=torch.bfloat16, options=CAUSAL))
-    want = check(problem, target)
-    forward, dq, dkv = ([x for x in alternatives(128) if x[0] == kernel] for kernel in KERNELS)
-    for one, other in zip(forward, dq, strict=True):
-        with tuned(128, *one), tuned(128, *other), tuned(128, *dkv[0]):
-            got = solve(problem, target)
-        assert all(torch.equal(got[name], want[name]) for name in want)
 
 
 def test_a_huge_row_changes_no_bit_of_the_rows_in_its_warp(target):

@@ -1,10 +1,10 @@
 """The Hopper launcher against the stand-in driver: what it refuses, its work lists and its maps."""
 
+import ctypes
 import dataclasses
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -15,15 +15,17 @@ from tests import ROOT
 from tests.backends.hopper.lists import recorded_lists
 from tests.cases import CAUSAL
 from tests.problem import LAYOUTS, Case, boundaries, draw, solve
-from tests.targets import Target
+from tests.targets import Target, late_error
 from tools.gpusim import fresh_launches, libcuda
 from tools.gpusim.cuda_driver import CudaDriver, attached
-from varattn.backends.hopper import proven, tensor_maps
+from tools.gpusim.tensor_map import TensorMap
+from varattn.backends.hopper import launch, tensor_maps
 from varattn.backends.hopper.variants import DKV, DQ, FORWARD, ListMaker
 
 HOPPER = Target("hopper")
 SMALL = Case([20, 9], size=64, dtype=torch.float16, options=CAUSAL)
-HOPPERS_FUNCTIONS = {"cuFuncSetAttribute", "cuStreamGetCaptureInfo", "cuTensorMapEncodeTiled"}
+HOPPERS_FUNCTIONS = {"cuFuncSetAttribute", "cuStreamGetCaptureInfo"}
+HOPPERS_FUNCTIONS |= {"cuGetProcAddress", "cuTensorMapEncodeTiled"}
 LISTS = ListMaker().kernel
 
 
@@ -63,35 +65,6 @@ def test_a_pack_past_the_tensor_maps_reach_is_refused(driver):
     k = heads(1).expand(2**30, 1, 64)
     with pytest.raises(ValueError, match=r"1073741824 tokens.*Split the pack"):
         varattn.varlen_attention(heads(1), k, k, boundaries([1]), backend="hopper")
-
-
-class TestTheAutomaticChoice:
-    ROW = proven.Row("a stand-in for sm_90", "float16", 4, 2, 64)
-
-    def takes_it(self, driver, **changes):
-        solve(draw(dataclasses.replace(SMALL, **changes)), Target(None))
-        return FORWARD in names(driver)
-
-    def test_no_row_is_recorded_without_a_real_card(self, driver):
-        assert all("H100" in row.card or "H200" in row.card for row in proven.PROVEN)
-        assert not self.takes_it(driver)
-
-    @pytest.mark.parametrize(
-        "changes",
-        [
-            *({"dtype": torch.bfloat16}, {"heads": (4, 1)}, {"size": 128}, {"alibi": "head"}),
-            *({"options": {}}, {"key_lengths": [30, 9]}, {"value_size": 32}),
-            *({"options": CAUSAL | x} for x in ({"softcap": 5.0}, {"window_size": (9, 0)})),
-            {"options": CAUSAL | {"dropout_p": 0.1}},
-        ],
-    )
-    def test_a_row_covers_what_was_raced_and_nothing_else(self, driver, monkeypatch, changes):
-        monkeypatch.setattr(proven, "PROVEN", {self.ROW})
-        assert (self.takes_it(driver), self.takes_it(driver, **changes)) == (True, False)
-
-    def test_nor_another_card(self, driver, monkeypatch):
-        monkeypatch.setattr(proven, "PROVEN", {self.ROW._replace(card="NVIDIA H200")})
-        assert not self.takes_it(driver)
 
 
 class TestWorkLists:
@@ -136,6 +109,7 @@ class TestWorkLists:
             return out, *torch.autograd.grad(out, q, q)
 
         plan(q, q, q)
+        assert bool(late_error()) == (min(before) < 0)
         cu.numpy()[:] = boundaries([0] * 30 + [140, 3] + [0] * 7 + [150], start=2).numpy()
         got = results(plan)
         assert names(driver).count(LISTS) == 1
@@ -186,15 +160,30 @@ def test_a_broadcast_tensor_is_copied():
     assert tensor_maps.readable(x).is_contiguous()
 
 
-def test_no_pack_compiles_or_encodes_anything_after_the_first():
-    q = torch.empty(16_002, 8, 64, dtype=torch.float16)
+def test_no_pack_compiles_anything_after_the_first_and_no_map_outgrows_its_tokens():
+    q, maps = torch.empty(16_002, 8, 64, dtype=torch.float16), []
     with attached(CudaDriver("sm_90"), runs=False) as driver:
-        encode = driver.cuTensorMapEncodeTiled = mock.Mock(wraps=driver.cuTensorMapEncodeTiled)
+        encode = driver.cuTensorMapEncodeTiled
+
+        def recording(result, *arguments):
+            answer = encode(result, *arguments)
+            maps.append(TensorMap.decoded(ctypes.string_at(result, 128)))
+            return answer
+
+        driver.cuTensorMapEncodeTiled = recording
         for lengths in ([300, 200], [3000] * 4, [2], [16_000, 2]):
             x = q[: sum(lengths)]
             varattn.varlen_attention(x, x[:, :2], x[:, :2], boundaries(lengths), backend="hopper")
             assert [kernel.name for kernel in driver.kernels] == ["probe", LISTS, FORWARD]
-    assert [call.args[2] for call in encode.call_args_list].count(q.data_ptr()) == 2
+            assert [list(one.shape[3:]) for one in maps[-4:]] == [[len(x) + 1, 2**30 + 1]] * 4
+
+
+def test_control_the_stand_in_refuses_a_map_that_is_not_aligned(driver, monkeypatch):
+    monkeypatch.setattr(launch, "_ALIGNMENT", 1)
+    monkeypatch.setattr(launch, "_Room", lambda: ctypes.c_char.from_buffer(room, 8))
+    room = torch.empty(4096, dtype=torch.uint8).numpy()  # torch aligns it to 64 bytes
+    with pytest.raises(RuntimeError, match="cuTensorMapEncodeTiled failed with CUDA_ERROR_INVALID"):
+        solve(draw(SMALL), HOPPER)
 
 
 @pytest.mark.parametrize("function", sorted(HOPPERS_FUNCTIONS))

@@ -10,10 +10,11 @@ import varattn
 from tests.accuracy import check, check_huge_logits
 from tests.cases import CASES, CAUSAL, every_feature, forest_with_every_feature
 from tests.problem import Case, draw
-from tests.targets import Target, poisoned
+from tests.targets import Target
 from tools.compiled import work
 from tools.gpusim.driver import UNKNOWN_CARD, StandInDriver, active
 from tools.gpusim.emulator import EmulatingDriver
+from varattn.accuracy import poisoned
 from varattn.backends.triton import launch
 from varattn.backends.triton.tiles import TileClass, choose
 

@@ -1,5 +1,6 @@
 """The process group, and the check that its ranks were given one problem."""
 
+import contextlib
 import textwrap
 from typing import Any
 
@@ -33,7 +34,10 @@ def require_agreement(group: Any, slices: dict[str, Any], shared: dict[str, Any]
     own = {name: _described(x, with_values=False) for name, x in slices.items()}
     own |= {name: _described(x, with_values=True) for name, x in shared.items()}
     everyone: list[Any] = [None] * group.size()
-    distributed.all_gather_object(everyone, own, group)
+    # On NCCL the objects travel through the current card, which a script may never have set.
+    cards = [x.get_device() for x in slices.values() if isinstance(x, Tensor) and x.is_cuda]
+    with torch.cuda.device(cards[0]) if cards else contextlib.nullcontext():
+        distributed.all_gather_object(everyone, own, group)
     for rank, theirs in enumerate(everyone):
         for name, first in everyone[0].items():
             if theirs[name] != first:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
 from varattn.backends.cuda import placement
 from varattn.backends.cuda.variants import MAX_HEAD_SIZE
+from varattn.backends.cuda.variants import Tile as Tile
 
 _MAX_HEADS = 2**24  # so that a dense tensor's strides fit the kernels' 32 bits
 
@@ -46,12 +48,18 @@ def why_too_many_heads(q: Tensor) -> str | None:
     return None
 
 
-def prepare_forward(call: Call) -> ForwardPass:
-    return _launcher().prepare_forward(call)
+def table_tiles(call: Call) -> Sequence[Tile]:
+    return _launcher().table_tiles(call)
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
-    return _launcher().prepare_backward(call, upstream)
+def prepare_forward(call: Call, tiles: Sequence[Tile] | None = None) -> ForwardPass:
+    return _launcher().prepare_forward(call, tiles)
+
+
+def prepare_backward(
+    call: Call, upstream: Upstream, tiles: Sequence[Tile] | None = None
+) -> BackwardPass:
+    return _launcher().prepare_backward(call, upstream, tiles)
 
 
 @functools.cache

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from cuda.bindings import nvrtc
 
 from varattn.backends.cuda.cache import cached
 from varattn.backends.cuda.codes import CudaError, checked
+from varattn.backends.cuda.sources import paths
 
-_PACKAGE = Path(__file__).parents[2]
 _PROBE = b'extern "C" __global__ void probe() {}'
 
 
@@ -55,13 +54,10 @@ def version() -> tuple[int, int]:
 
 @functools.cache
 def sources() -> dict[bytes, bytes]:
-    """By the name that includes them. A wheel has them in the package, and a checkout beside it."""
-    root = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-    paths = {path.name: path for path in root.glob("*.h")}
-    paths |= {x.relative_to(root / "cuda").as_posix(): x for x in root.glob("cuda/**/*.cu*")}
-    if not paths:
-        raise CudaError(f"varattn's CUDA sources are not in {_PACKAGE}; reinstall varattn")
-    return {name.encode(): paths[name].read_bytes() for name in sorted(paths)}
+    """By the name that includes them."""
+    if not (found := paths()):
+        raise CudaError("varattn's CUDA sources are missing; reinstall varattn")
+    return {name.encode(): path.read_bytes() for name, path in found.items()}
 
 
 def _compile(

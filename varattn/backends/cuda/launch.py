@@ -1,13 +1,13 @@
 """Turns a call into kernel launches. It reads no device memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from varattn.backends import decoding
+from varattn.backends import decoding, late_errors
 from varattn.backends import gpu as shared
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Gradients, Outputs, Upstream
 from varattn.backends.cuda import compiler, placement
@@ -38,14 +38,19 @@ def why_unusable(x: Tensor) -> str | None:
     return _try_out(gpu)
 
 
-def prepare_forward(call: Call) -> ForwardPass:
-    gpu, variant = gpu_of(call.q), _variant(_FORWARD, call)
+def table_tiles(call: Call) -> Sequence[Tile]:
+    return [_variant(kernel, call, None).tile for kernel in KERNELS]
+
+
+def prepare_forward(call: Call, tiles: Sequence[Tile] | None) -> ForwardPass:
+    gpu, variant = gpu_of(call.q), _variant(_FORWARD, call, tiles)
     launches = [_prepare(gpu, variant, call)]
     grids = decoding.grids(call, gpu.multiprocessors, shared.MOST_BLOCKS)
     if grids is not None:
         for kernel, grid in zip(DECODING_KERNELS, (grids.splits, grids.merge), strict=True):
             launches.append(_launcher(gpu, variant._replace(kernel=kernel), grid))
-    build = ParamsBuilder(0 if grids is None else grids.rows)
+    late_error = late_errors.mailbox_of(call.q.device).tensor
+    build = ParamsBuilder(0 if grids is None else grids.rows, late_error)
     copies = _needs_copies(call.q, call.k, call.v)
 
     def forward(call: Call, outputs: Outputs) -> None:
@@ -61,13 +66,13 @@ def prepare_forward(call: Call) -> ForwardPass:
         if copies:
             _deliver(rows["out"], outputs.out)
 
-    return forward
+    return functools.partial(gpu.run, forward)
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
-    gpu, dkv = gpu_of(call.q), _variant(_DKV, call)
+def prepare_backward(call: Call, upstream: Upstream, tiles: Sequence[Tile] | None) -> BackwardPass:
+    gpu, dkv = gpu_of(call.q), _variant(_DKV, call, tiles)
     splits = shared.splits(call, dkv.tile.rows, _BLOCKS_WANTED * gpu.multiprocessors)
-    launch_dq = _prepare(gpu, dkv._replace(kernel=_DQ), call)
+    launch_dq = _prepare(gpu, _variant(_DQ, call, tiles), call)
     launch_dkv, build = _prepare(gpu, dkv, call, splits), ParamsBuilder()
     copies = _needs_copies(call.q, call.k, call.v, upstream.out, upstream.dout)
 
@@ -89,15 +94,16 @@ def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
             for written, grad in zip((dq, dk, dv), grads[:3], strict=True):
                 _deliver(written, grad)
 
-    return backward
+    return functools.partial(gpu.run, backward)
 
 
-def _variant(kernel: str, call: Call) -> Variant:
+def _variant(kernel: str, call: Call, tiles: Sequence[Tile] | None) -> Variant:
     head_size, value_size = call.q.shape[2], call.v.shape[-1]
     sizes = head_size + -head_size % _CHUNK, value_size + -value_size % _CHUNK
     features = call.softcap > 0, call.slopes is not None, call.seed is not None, call.is_forest
     bfloat = call.q.dtype == torch.bfloat16
-    return Variant(kernel, bfloat, *sizes, call.group, *features, call.block_table is not None)
+    cached, tile = call.block_table is not None, tiles[KERNELS.index(kernel)] if tiles else None
+    return Variant(kernel, bfloat, *sizes, call.group, *features, cached, tile)
 
 
 def _prepare(gpu: Gpu, variant: Variant, call: Call, splits: int = 1) -> Callable[[Params], None]:

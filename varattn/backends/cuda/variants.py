@@ -44,11 +44,14 @@ class Variant(NamedTuple):
     dropout: bool = False
     forest: bool = False
     cached: bool = False
+    tuned: Tile | None = None  # in place of the table's
 
     @property
     def tile(self) -> Tile:
         if self.kernel in DECODING_KERNELS:
             return _DECODING_TILE
+        if self.tuned is not None:
+            return self.tuned
         size = 64 if max(self.head_size, self.value_size) <= 64 else MAX_HEAD_SIZE
         tile = _TILES[size][KERNELS.index(self.kernel)]
         crowded = self.kernel == "varattn_bwd_dq" and (self.dropout or self.softcap)
@@ -61,7 +64,7 @@ class Variant(NamedTuple):
     @property
     def macros(self) -> list[str]:
         values = {**self._asdict(), **self.tile._asdict()}
-        del values["kernel"]
+        del values["kernel"], values["tuned"]
         return [f"-DVARATTN_{name.upper()}={int(value)}" for name, value in values.items()]
 
 

@@ -2,13 +2,16 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 
 from varattn.backends import cuda
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream
+from varattn.backends.hopper import variants
 from varattn.backends.hopper.variants import HEAD_SIZES, MAX_GROUP
+from varattn.backends.hopper.variants import Tile as Tile
 
 _OTHERWISE = "; use the 'triton' backend"
 
@@ -35,12 +38,18 @@ def why_not(call: Call) -> str | None:
     return cuda.why_too_many_heads(q)
 
 
-def prepare_forward(call: Call) -> ForwardPass:
-    return _launcher().prepare_forward(call)
+def table_tiles(call: Call) -> Sequence[Tile]:
+    return variants.table_tiles(call.q.shape[2], call.softcap > 0)
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
-    return _launcher().prepare_backward(call, upstream)
+def prepare_forward(call: Call, tiles: Sequence[Tile] | None = None) -> ForwardPass:
+    return _launcher().prepare_forward(call, tiles)
+
+
+def prepare_backward(
+    call: Call, upstream: Upstream, tiles: Sequence[Tile] | None = None
+) -> BackwardPass:
+    return _launcher().prepare_backward(call, upstream, tiles)
 
 
 @functools.cache

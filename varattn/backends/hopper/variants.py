@@ -15,7 +15,7 @@ ROWS = 64  # of one consumer's tile
 MAX_GROUP = ROWS
 
 
-class Tuning(NamedTuple):
+class Tile(NamedTuple):
     step: int  # the columns that one iteration covers
     item_stages: int  # how many items shared memory holds; the steps get the rest of it
     in_registers: bool  # whether Q and dO stay in registers, or else in shared memory
@@ -23,13 +23,19 @@ class Tuning(NamedTuple):
 
 
 # By head size, for each of KERNELS. They are chosen to fit 240 registers and 227 KB.
-TUNINGS = {
-    64: (Tuning(128, 4, True, True), Tuning(64, 4, True, True), Tuning(64, 3, False, False)),
-    96: (Tuning(128, 3, True, True), Tuning(64, 3, True, True), Tuning(64, 2, False, False)),
-    128: (Tuning(128, 2, True, True), Tuning(64, 2, True, True), Tuning(64, 2, False, False)),
-    256: (Tuning(64, 1, False, True), Tuning(32, 1, False, True), Tuning(64, 1, False, False)),
+_TILES = {
+    64: (Tile(128, 4, True, True), Tile(64, 4, True, True), Tile(64, 3, False, False)),
+    96: (Tile(128, 3, True, True), Tile(64, 3, True, True), Tile(64, 2, False, False)),
+    128: (Tile(128, 2, True, True), Tile(64, 2, True, True), Tile(64, 2, False, False)),
+    256: (Tile(64, 1, False, True), Tile(32, 1, False, True), Tile(64, 1, False, False)),
 }
-HEAD_SIZES = tuple(TUNINGS)
+HEAD_SIZES = tuple(_TILES)
+
+
+def table_tiles(head_size: int, softcap: bool) -> tuple[Tile, ...]:
+    if softcap and head_size == 128:  # tanh needs the registers
+        return tuple(tile._replace(in_registers=False) for tile in _TILES[head_size])
+    return _TILES[head_size]
 
 
 def item_tokens(head_size: int, group: int) -> tuple[int, int]:
@@ -46,17 +52,21 @@ class Variant(NamedTuple):
     head_size: int
     group: int
     softcap: bool
-    tuning: Tuning
+    tile: Tile
     forest: bool = False
 
     @staticmethod
-    def tuned(
-        kernel: str, bfloat: bool, head_size: int, group: int, softcap: bool, forest: bool = False
+    def of(
+        kernel: str,
+        bfloat: bool,
+        head_size: int,
+        group: int,
+        softcap: bool,
+        forest: bool = False,
+        tile: Tile | None = None,
     ) -> "Variant":
-        tuning = TUNINGS[head_size][KERNELS.index(kernel)]
-        if softcap and head_size == 128:  # tanh needs the registers
-            tuning = tuning._replace(in_registers=False)
-        return Variant(kernel, bfloat, head_size, group, softcap, tuning, forest)
+        tile = tile or table_tiles(head_size, softcap)[KERNELS.index(kernel)]
+        return Variant(kernel, bfloat, head_size, group, softcap, tile, forest)
 
     @property
     def source(self) -> str:
@@ -64,9 +74,9 @@ class Variant(NamedTuple):
 
     @property
     def macros(self) -> list[str]:
-        values = {**self._asdict(), **self.tuning._asdict()}
+        values = {**self._asdict(), **self.tile._asdict()}
         values["item_tokens"] = item_tokens(self.head_size, self.group)[self.kernel == DKV]
-        del values["kernel"], values["tuning"]
+        del values["kernel"], values["tile"]
         return [f"-DVARATTN_{name.upper()}={int(value)}" for name, value in values.items()]
 
 
@@ -89,7 +99,7 @@ def representatives() -> dict[str, Variant]:
         "f16_96_softcap_forest": (False, 96, 7, True, True),
     }
     return {
-        f"{kernel}_{name}": Variant.tuned(kernel, *fields)
+        f"{kernel}_{name}": Variant.of(kernel, *fields)
         for kernel, (name, fields) in itertools.product(KERNELS, shapes.items())
     }
 

@@ -32,7 +32,7 @@ class WorkLists:
     def __init__(self, gpu: Gpu, call: Call) -> None:
         self._gpu, self._kernel = gpu, loaded(gpu, ListMaker(call.is_forest))
         self._tile_tokens = item_tokens(call.q.shape[2], call.group)
-        tokens, boundaries = (len(call.q), len(call.k)), call.cu_q.numel()
+        tokens, boundaries = (call.q.shape[0], call.k.shape[0]), call.cu_q.numel()
         sides = list(zip(tokens, self._tile_tokens, strict=True))
         self._shape = (*sides, boundaries, call.left, call.right)
         self._words = [2 + 2 * (count // tile + boundaries + 1) for count, tile in sides]
@@ -45,8 +45,7 @@ class WorkLists:
             return self._make(call, params, stream)
         # A list holds a counter, so one stream alone may use it. A graph must make its own.
         key = (self._shape, stream, self._gpu.capture_on(stream))
-        indices = (call.cu_q, call.cu_k, call.used_q, call.used_k, call.parents)
-        edits = [internals.edit_count(x) for x in indices if x is not None]
+        edits = internals.edit_count(call.cu_q, call.cu_k, call.used_q, call.used_k, call.parents)
         kept = memo.get(key)
         if kept is None or kept[0] != edits:
             kept = memo[key] = edits, self._make(call, params, stream)

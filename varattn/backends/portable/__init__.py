@@ -27,11 +27,11 @@ def why_not(call: Call) -> str | None:
     return None
 
 
-def prepare_forward(call: Call) -> ForwardPass:
+def prepare_forward(call: Call, tiles: None = None) -> ForwardPass:
     return forward
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+def prepare_backward(call: Call, upstream: Upstream, tiles: None = None) -> BackwardPass:
     return backward
 
 

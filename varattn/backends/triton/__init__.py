@@ -3,9 +3,11 @@
 import functools
 import importlib
 import re
+from collections.abc import Sequence
 from types import ModuleType
 
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream, past_kernel_limits
+from varattn.backends.triton.tiles import Tile as Tile
 
 _OLDEST = (3, 6)
 
@@ -14,12 +16,18 @@ def why_not(call: Call) -> str | None:
     return past_kernel_limits(call) or _why_not_installed() or _launcher().why_not(call)
 
 
-def prepare_forward(call: Call) -> ForwardPass:
-    return _launcher().prepare_forward(call)
+def table_tiles(call: Call) -> Sequence[Tile]:
+    return _launcher().table_tiles(call)
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
-    return _launcher().prepare_backward(call, upstream)
+def prepare_forward(call: Call, tiles: Sequence[Tile] | None = None) -> ForwardPass:
+    return _launcher().prepare_forward(call, tiles)
+
+
+def prepare_backward(
+    call: Call, upstream: Upstream, tiles: Sequence[Tile] | None = None
+) -> BackwardPass:
+    return _launcher().prepare_backward(call, upstream, tiles)
 
 
 @functools.cache

@@ -15,12 +15,13 @@ import triton
 import triton.language as tl
 
 from varattn import internals
+from varattn.backends.call import LENGTH_CLASSES
 from varattn.backends.gpu import MOST_BLOCKS
 from varattn.backends.triton.card import Card
 from varattn.backends.triton.kernels import backward, decode, forward
 from varattn.backends.triton.kernels.arguments import Cache, Columns, Pack, Rows, Scoring, Variant
 from varattn.backends.triton.shapes import ShapeClass, decode_tile, power_of_two, tiles_for
-from varattn.backends.triton.tiles import LENGTH_CLASSES, Tile, smaller
+from varattn.backends.triton.tiles import Tile, smaller
 
 _INT32, _INT64, _FLOAT = 3, 2**31 + 3, 1.0  # values that Triton does not specialise on
 ABSENT = Rows(None, _INT32, _INT32)  # a gradient that the dK/dV kernel is not to compute
@@ -64,7 +65,8 @@ def compile_ahead(card: Card, shape: ShapeClass, for_backward: bool) -> None:
 @functools.cache
 def forward_kernel(card: Card, shape: ShapeClass, tile: Tile) -> Kernel:
     out, stats = _rows(shape, shape.value_size), _floats(shape)
-    return _fitted(card, forward.varattn_fwd, shape, tile, out, stats, stats, _cache(shape), _INT32)
+    own = (out, stats, stats, _cache(shape), _INT32, _Pointer(torch.int64))
+    return _fitted(card, forward.varattn_fwd, shape, tile, *own)
 
 
 @functools.cache
@@ -179,6 +181,7 @@ def _variant(card: Card, shape: ShapeClass, tile: Tile) -> Variant:
         kv_heads=shape.kv_heads,
         windowed=shape.windowed,
         forest=shape.parents_dtype is not None or shape.bidirectional,
+        cached=shape.cache is not None,
         one_page=shape.cache is not None and shape.cache.one_page,
         slopes_stride=shape.slopes_stride or 0,
         tf32=shape.tf32,

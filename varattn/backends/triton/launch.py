@@ -4,13 +4,13 @@ Groups of arguments go to the kernels as plain tuples, in the order of kernels/a
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from varattn.backends import decoding, dropout, gpu
+from varattn.backends import decoding, dropout, gpu, late_errors
 from varattn.backends.call import (
     UNBOUNDED,
     BackwardPass,
@@ -19,11 +19,12 @@ from varattn.backends.call import (
     Gradients,
     Outputs,
     Upstream,
+    length_class,
 )
 from varattn.backends.triton import compiler
 from varattn.backends.triton.card import current_card, why_unusable
-from varattn.backends.triton.shapes import CacheClass, ShapeClass, tiles_for
-from varattn.backends.triton.tiles import Tiles, length_class
+from varattn.backends.triton.shapes import CacheClass, ShapeClass, made_safe, tiles_for
+from varattn.backends.triton.tiles import Tile, Tiles
 
 # A tile of keys is heavy if more queries see it than both 1/48 of the pack's and 256.
 _HEAVY_SHARE, _LEAST_HEAVY = 48, 256
@@ -34,18 +35,22 @@ def why_not(call: Call) -> str | None:
     return _on_device(call.q.get_device(), why_unusable) if call.q.is_cuda else why_unusable()
 
 
-def prepare_forward(call: Call) -> ForwardPass:
-    if call.q.is_cuda and torch.cuda.device_count() > 1:
-        on_its_device = functools.partial(_on_device, call.q.get_device())
-        return functools.partial(on_its_device, on_its_device(Forward, call).run)
-    return Forward(call).run
+def table_tiles(call: Call) -> Sequence[Tile]:
+    return _Pass(call, None, None).tiles
 
 
-def prepare_backward(call: Call, upstream: Upstream) -> BackwardPass:
+def prepare_forward(call: Call, tiles: Sequence[Tile] | None) -> ForwardPass:
     if call.q.is_cuda and torch.cuda.device_count() > 1:
         on_its_device = functools.partial(_on_device, call.q.get_device())
-        return functools.partial(on_its_device, on_its_device(Backward, call, upstream).run)
-    return Backward(call, upstream).run
+        return functools.partial(on_its_device, on_its_device(Forward, call, tiles).run)
+    return Forward(call, tiles).run
+
+
+def prepare_backward(call: Call, upstream: Upstream, tiles: Sequence[Tile] | None) -> BackwardPass:
+    if call.q.is_cuda and torch.cuda.device_count() > 1:
+        on_its_device = functools.partial(_on_device, call.q.get_device())
+        return functools.partial(on_its_device, on_its_device(Backward, call, upstream, tiles).run)
+    return Backward(call, upstream, tiles).run
 
 
 def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -57,9 +62,9 @@ def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any
 
 
 class _Pass:
-    """What both passes work out once. The tile tuner gives `tiles`; otherwise the table does."""
+    """What both passes work out once. A tuning record gives `tiles`, or else the table does."""
 
-    def __init__(self, call: Call, upstream: Upstream | None, tiles: Tiles | None) -> None:
+    def __init__(self, call: Call, upstream: Upstream | None, tiles: Sequence[Tile] | None) -> None:
         q, k, v, cu_q, cu_k, used_q, used_k, parents, bidirectional, table, slots, *rest = call
         (queries, heads, head_size), (kv_heads, value_size) = q.shape, v.shape[-2:]
         (slopes, sinks, seed, *_), keys, cache = rest, k.shape[0], None
@@ -109,14 +114,12 @@ class _Pass:
             far_apart=(token_stride + 1) * _MOST_TILE_ROWS + head_stride * self.group >= 2**31,
             over_2gb=not card.is_nvidia and (cache is not None or _spans_2gb(call, inputs)),
         )
-        self.length = length_class(keys, sequences, call.longest_k, call.left + call.right)
-        if (
-            cache is not None
-        ):  # one tile for all lengths, so that no batch changes a sequence's bits
-            self.length = "short"
-        elif tiles is None:
-            compiler.compile_ahead(card, self.shape, upstream is not None)
-        self.tiles = tiles or tiles_for(self.shape, self.length)
+        if tiles is not None:
+            self.tiles = made_safe(self.shape, Tiles(*tiles))
+        elif cache is not None:  # one tile for all lengths, so no batch changes a sequence's bits
+            self.tiles = tiles_for(self.shape, "short")
+        else:
+            self.tiles = tiles_for(self.shape, length_class(call))
 
     def common_arguments(self, call: Call) -> tuple[Any, ...]:
         """Those that the three attention kernels start with."""
@@ -140,12 +143,15 @@ class _Pass:
 
 
 class Forward(_Pass):
-    def __init__(self, call: Call, tiles: Tiles | None = None) -> None:
+    def __init__(self, call: Call, tiles: Sequence[Tile] | None = None) -> None:
         super().__init__(call, None, tiles)
+        if tiles is None and self.shape.cache is None:
+            compiler.compile_ahead(self.card, self.shape, for_backward=False)
         shape, rows = self.shape, call.q.shape[0] * self.group
         self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
         self.grid = (gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs), 1, 1)
         self.out_strides = (shape.heads * shape.value_size, shape.value_size)
+        self.late_error = late_errors.mailbox_of(call.q.device).tensor
         grids = None
         if shape.cache or call.k.shape[0] > call.q.shape[0]:  # training's steps need not ask
             grids = decoding.grids(call, self.card.multiprocessors, kernel.most_programs)
@@ -162,7 +168,8 @@ class Forward(_Pass):
         shared, stream = self.common_arguments(call), self.stream()
         cache = None if call.block_table is None else _cache(call, call.block_table, shared)
         results = ((out, *self.out_strides), lse, stats)
-        launch(self.grid, stream, (*shared, *results, cache, self.decode_rows, variant))
+        own: tuple[Any, ...] = (cache, self.decode_rows, self.late_error)
+        launch(self.grid, stream, (*shared, *results, *own, variant))
         if (grids := self.decoding) is not None:
             (split, merge), partials = self.decode_kernels, grids.workspace(out)
             own = ((partials, *partials.stride()[:2]), cache, self.most_splits)
@@ -180,9 +187,13 @@ def _cache(call: Call, table: Tensor, common_arguments: tuple[Any, ...]) -> tupl
 class Backward(_Pass):
     """The dQ kernel, which also writes delta, and then the dK/dV kernel, which reads it."""
 
-    def __init__(self, call: Call, upstream: Upstream, tiles: Tiles | None = None) -> None:
+    def __init__(self, call: Call, upstream: Upstream, tiles: Sequence[Tile] | None = None) -> None:
         super().__init__(call, upstream, tiles)
         card, shape, (_, queries, keys, _, _) = self.card, self.shape, self.lengths
+        if tiles is None:
+            compiler.compile_ahead(card, shape, for_backward=True)
+        else:
+            compiler.reduce_kernel(card, shape)  # which a later, smaller pack may need
         self.copies |= upstream.stats.data_ptr() % 16 != 0
         self.strides += [
             (shape.heads * shape.head_size, shape.head_size),

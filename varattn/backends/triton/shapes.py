@@ -49,6 +49,10 @@ def tiles_for(shape: ShapeClass, length: str) -> Tiles:
     tiles = choose(tile_class(shape, length))
     if shape.slopes_stride is not None or shape.softcap or shape.dropout:  # they need registers
         tiles = Tiles(*(tile._replace(registers=0) for tile in tiles))
+    return made_safe(shape, tiles)
+
+
+def made_safe(shape: ShapeClass, tiles: Tiles) -> Tiles:
     loads_may_block = shape.tf32 or shape.head_size % 8 or shape.value_size % 8 or shape.cache
     return without_wgmma(tiles) if shape.arch == "sm_90" and loads_may_block else tiles
 

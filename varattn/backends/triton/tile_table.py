@@ -1,4 +1,4 @@
-"""The tiles for each card. `varattn bench --tiles` prints rows in this form.
+"""The tiles for each card. A tuning record comes before them.
 
 sm_90's rows for heads of 64 and 128 were timed on an H100. The others were chosen on the evidence
 of the compiled code (`python -m tools.compiled`). Short sequences get tiles that waste little on

@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from varattn.backends.triton.tile_table import SAME_AS, TABLE
 
-LENGTH_CLASSES = ("short", "long")
-_LONG = 1024  # tokens
-
 
 class Tile(NamedTuple):
     rows: int
@@ -34,12 +31,6 @@ class TileClass(NamedTuple):
     precision: str  # "half", "tf32" or "float32"
     head_size: int  # 64, 128 or 256: the least that holds both D and Dv
     length: str  # "short" or "long"
-
-
-def length_class(tokens: int, sequences: int, longest: int, window: int) -> str:
-    """Long when the average token is sure to be in a long sequence, and its window is wide."""
-    long = tokens >= _LONG * max(sequences, 1) or min(longest, tokens) ** 2 > _LONG * tokens
-    return "long" if long and window >= _LONG // 2 else "short"
 
 
 @functools.cache

@@ -29,6 +29,7 @@ from varattn.cli.console import (
     positive_float,
     positive_int,
     printable,
+    usual_half_type,
     versions,
 )
 from varattn.cli.files import image_of, lines_of, write_all
@@ -67,26 +68,19 @@ def add_command(commands: Any) -> None:
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="(GPU: 16 bits, CPU: float32)")
     add("--seconds", type=positive_float, default=0.3, help="to spend on each figure (0.3)")
     add("--out", type=Path, metavar="DIR", help="where to write (a new varattn-bench-DATE-TIME)")
-    add("--tiles", action="store_true", help="instead, time Triton tiles and print the winners")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     shape = _shape(options, default_device())
     on_gpu = shape.device.type == "cuda"
-    chosen = options.workloads or (
-        () if options.tiles or options.lengths is not None else _WORKLOADS
-    )
+    chosen = options.workloads or (() if options.lengths is not None else _WORKLOADS)
     packs = {x: workloads.lengths_of(x, on_gpu) for x in chosen if x in workloads.NAMES}
     caches = {x: workloads.cached_lengths_of(x, on_gpu) for x in chosen if x in workloads.DECODING}
     if options.lengths is not None:
         packs["yours"] = _read_lengths(options.lengths)
-    for lengths in packs.values() or [[4096]]:
+    for lengths in packs.values():
         _require_memory(sum(lengths), shape)
-    if options.tiles and caches:
-        raise UsageError(f"--tiles tunes no decoding; leave out {' and '.join(caches)}")
-    if options.tiles:
-        return _tune(options, shape, packs)
     names = list(PEERS) if options.peers is None else list(dict.fromkeys([OURS, *options.peers]))
     backend, folder = _backend_name(shape), _new_folder(options.out)
 
@@ -154,34 +148,10 @@ def _time_step(
     return {"cache_bytes": step.cache_bytes, "results": race_step(step, names, seconds)}
 
 
-def _tune(options: argparse.Namespace, shape: Shape, packs: dict[str, list[int]]) -> int:
-    if options.peers is not None or options.out is not None:
-        raise UsageError("--tiles times no peers and writes no files; leave out --peers and --out")
-    reason = backends.BACKENDS["triton"].why_not(Problem([1], shape).call())
-    if reason is not None:
-        raise UsageError(f"--tiles needs the triton backend, which cannot run: {reason}")
-    from varattn.cli.bench.tuning import tune
-
-    if not packs:
-        short = workloads.draw_lengths("p3", 32) + workloads.draw_lengths("gsm8k", 32)
-        packs = {"p3 and gsm8k": short, "4k": workloads.lengths_of("4k", on_gpu=True)}
-    group = shape.heads // shape.kv_heads
-    print(
-        f"# {hardware(shape.device)}, Triton {versions('triton').get('triton')}, groups of {group}"
-    )
-    failed = False
-    for name, lengths in packs.items():
-        row = tune(Problem(lengths, shape), options.seconds, lambda x: print(x, file=sys.stderr))
-        print(f"{row}  # timed on {name}" if row else f"# no tile was right on {name}", flush=True)
-        failed |= row is None
-    return int(failed)
-
-
 def _shape(options: argparse.Namespace, device: torch.device) -> Shape:
     heads, kv_heads, size, dtype = 9, 3, 64, "float32"
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        heads, kv_heads, size, dtype = 32, 8, 128, "bfloat16" if native else "float16"
+        heads, kv_heads, size, dtype = 32, 8, 128, usual_half_type()
     heads, kv_heads = options.heads or heads, options.kv_heads or options.heads or kv_heads
     if heads % kv_heads:
         raise UsageError(f"--heads is {heads}; it must be a multiple of --kv-heads, {kv_heads}")

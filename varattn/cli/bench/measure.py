@@ -48,19 +48,25 @@ def median_seconds(
 
 
 def median_gpu_seconds(jobs: Mapping[Key, Callable[[], object]]) -> dict[Key, float]:
-    """Time a call on the GPU alone, as if the host were infinitely fast. The jobs take turns.
+    return {name: statistics.median(times) for name, times in gpu_seconds(jobs).items()}
+
+
+def gpu_seconds(
+    jobs: Mapping[Key, Callable[[], object]], rounds: int = _GPU_ROUNDS
+) -> dict[Key, list[float]]:
+    """Times a call on the GPU alone, as if the host were infinitely fast. The jobs take turns.
 
     A job that waits for the GPU, or that queues too many kernels, gets no figure.
     """
     samples: dict[Key, list[float]] = {name: [] for name in jobs}
-    for _ in range(_GPU_ROUNDS):
+    for _ in range(rounds):
         for name in list(samples):
             tries = (_time_on_gpu(jobs[name], cycles) for cycles in _HEAD_STARTS)
             if (seconds := next((x for x in tries if x is not None), None)) is None:
                 del samples[name]
             else:
                 samples[name].append(seconds)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
 
 
 def _time_on_gpu(job: Callable[[], object], head_start: int) -> float | None:

@@ -229,8 +229,7 @@ def _from_one_row(x: Tensor) -> Tensor:
 OURS = "varattn"
 PEERS: dict[str, Callable[[Problem], Peer]] = {
     OURS: _varattn,
-    f"{OURS}-cuda": functools.partial(_varattn_by_name, "cuda"),
-    f"{OURS}-hopper": functools.partial(_varattn_by_name, "hopper"),
+    **{f"{OURS}-{x}": functools.partial(_varattn_by_name, x) for x in ("triton", "cuda", "hopper")},
     "flash-attn-2": functools.partial(_flash_attn, "flash_attn"),
     "flash-attn-3": functools.partial(_flash_attn, "flash_attn_interface"),
     "flash-attn-4": functools.partial(_flash_attn, "flash_attn.cute"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from varattn.accuracy import WrongResult
 from varattn.api.attention import varlen_attention
 from varattn.backends.call import Call
 from varattn.plan.describe import describe_batch, describe_call
@@ -21,10 +22,6 @@ class Shape(NamedTuple):
     head_size: int
     dtype: torch.dtype
     device: torch.device
-
-
-class WrongResult(Exception):
-    pass
 
 
 def allowed_error(dtype: torch.dtype) -> float:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from varattn.accuracy import WrongResult
 from varattn.cli.bench.measure import median_gpu_seconds, median_seconds, peak_bytes
 from varattn.cli.bench.peers import PEERS, Peer, Unavailable
-from varattn.cli.bench.problem import Problem, WrongResult
+from varattn.cli.bench.problem import Problem
 from varattn.cli.console import first_line
 
 

@@ -72,6 +72,7 @@ class Variant(NamedTuple):
     kv_heads: int
     windowed: bool  # the window has a left side
     forest: bool
+    cached: bool  # Triton 3.6 cannot compile `cache is None` for a tuple that holds a None
     one_page: bool  # a cache's table has one column
     slopes_stride: int  # from one sequence to the next
     tf32: bool

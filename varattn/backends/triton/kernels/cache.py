@@ -21,7 +21,7 @@ def keys_and_band(
 ) -> tuple[Slot, Band]:
     """The last two results of `link_of`. In a cache, boundaries give only the keys' number."""
     q_slot, k_slot, band = link_of(pack, sizes, ancestor, b, gap, V)
-    if cache is not None:
+    if V.cached:
         real = (b >= 0) & (b < sizes.sequences)
         start = tl.load(pack.cu_k + b, mask=real, other=0)
         between = tl.load(pack.cu_k + b + 1, mask=real, other=0) - start

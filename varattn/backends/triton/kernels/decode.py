@@ -190,7 +190,7 @@ def _first_partial(
 
     From b to b + 1 it rises by at least what b needs, so shapes alone size the workspace.
     """
-    if cache is None:
+    if not V.cached:
         first = (k_slot.start // _SPLIT_UNIT + b.to(tl.int64)) * MOST_ROWS
     else:
         QUERIES: tl.constexpr = MOST_ROWS // V.group

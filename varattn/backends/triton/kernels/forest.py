@@ -72,7 +72,7 @@ def path_of(pack: Pack, sizes: Sizes, b: tl.tensor, V: tl.constexpr) -> tuple[tl
 def next_ancestor(
     pack: Pack, sizes: Sizes, ancestor: tl.tensor, gap: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    parent = _parent_of(pack, sizes, ancestor)
+    parent = parent_of(pack, sizes, ancestor)
     return parent, gap + _key_slots(pack, sizes, parent)
 
 
@@ -94,16 +94,16 @@ def next_descendant(
     pack: Pack, sizes: Sizes, descendant: tl.tensor, gap: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """In preorder it is the next of the pack, and its parent lies on the path to this one."""
-    parent, b = _parent_of(pack, sizes, descendant + 1), descendant
+    parent, b = parent_of(pack, sizes, descendant + 1), descendant
     gap += _key_slots(pack, sizes, descendant)
     while (b > parent) & (parent >= 0):
         gap -= _key_slots(pack, sizes, b)
-        b = _parent_of(pack, sizes, b)
+        b = parent_of(pack, sizes, b)
     return descendant + 1, gap
 
 
 @triton.jit
-def _parent_of(pack: Pack, sizes: Sizes, b: tl.tensor) -> tl.tensor:
+def parent_of(pack: Pack, sizes: Sizes, b: tl.tensor) -> tl.tensor:
     parent = tl.full((), -1, tl.int32)
     if pack.parents is not None:
         real = (b >= 0) & (b < sizes.sequences)

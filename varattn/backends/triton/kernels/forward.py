@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Cache, Chunks, Pack, Rows, Scoring
+from varattn.backends.triton.kernels.bad_indices import check_indices
 from varattn.backends.triton.kernels.cache import find_in_cache, keys_and_band, load_from_cache
 from varattn.backends.triton.kernels.forest import Sizes, link_of, next_ancestor, path_of
 from varattn.backends.triton.kernels.memory import (
@@ -77,11 +78,13 @@ def varattn_fwd(
     stats: tl.tensor,
     cache: Cache,
     decode_rows: tl.tensor,
+    late_error: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """It leaves the sequences of at most `decode_rows` rows to decode.py."""
-    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
     sizes, gap = Sizes(sequences, queries, keys, left, right), tl.full((), 0, tl.int32)
+    check_indices(late_error, pack, cache, sizes, V)
+    kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
     q_slot, _own_keys, _own_band = link_of(pack, sizes, b, b, gap, V)
     first_row = first_row_of(q_slot, nth, V)
     if (first_row < 0) | ((b >= 0) & (b < sequences) & (q_slot.size * V.group <= decode_rows)):
@@ -147,7 +150,7 @@ def add_keys(
         key = first_key + tl.arange(0, V.block_n)
         place = place_of_keys(source.start + first_key, kv_head, V)
         wanted = place.token_step < span.end - first_key
-        if cache is None:
+        if not V.cached:
             k = load_rows(k_rows, place, wanted, V.qk)
         else:
             page, slot = find_in_cache(cache, source.b, key, wanted, source.keys, V)
@@ -162,7 +165,7 @@ def add_keys(
         if scoring.seed is not None:
             own_key = key[None, :] - source.gap
             p = tl.where(kept(scoring, rows.token[:, None], rows.head[:, None], own_key), p, 0.0)
-        if cache is None:
+        if not V.cached:
             v = load_rows(v_rows, place, wanted, V.vo)
         else:
             v = load_from_cache(v_rows, cache.v_page_stride, page, slot, kv_head, wanted, V.vo)

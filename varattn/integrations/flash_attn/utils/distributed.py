@@ -5,19 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+# torch 2.11 has only the second names, which 2.14 deprecates.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
+
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
         ctx.group, ctx.shape = group, x.shape
         whole = x.new_empty(distributed.get_world_size(group) * len(x), *x.shape[1:])
-        distributed.all_gather_into_tensor(whole, x.contiguous(), group)
+        _all_gather(whole, x.contiguous(), group)
         return whole
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         own = grad.new_empty(ctx.shape)
-        distributed.reduce_scatter_tensor(own, grad.contiguous(), group=ctx.group)
+        _reduce_scatter(own, grad.contiguous(), group=ctx.group)
         return own, None
 
 
