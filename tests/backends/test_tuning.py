@@ -102,7 +102,7 @@ def test_a_record_adds_no_python_call_to_a_layer(choice):
     by_name = calls(choice.backend)
     store({SHORT: choice})
     assert calls(None) == by_name
-    assert by_name[0].total() <= 37
+    assert by_name[0].total() <= 45  # as for Triton with its own launcher
 
 
 def edited(**changes):
