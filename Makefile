@@ -11,12 +11,14 @@ NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/
 demo: $(READY)
 	$(BIN)/varattn compare
 
+# Of the slow cases in tests/sample.py, it runs the share that this hexadecimal number picks.
+SHARE ?= $(shell git rev-parse HEAD 2>/dev/null)
 test: $(READY)
-	$(PYTEST) -m 'not every_tile and not exhaustive' $(PYTEST_ARGS)
+	$(PYTEST) --share=$(SHARE) $(PYTEST_ARGS)
 
-# The slow cases that `make test` takes only a sample of. tests/sample.py lists them.
+# Every share.
 test-exhaustive: $(READY)
-	$(PYTEST) -m exhaustive $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 # For everyday work, in under two minutes on two cores. tests/quick.py says what it leaves out.
 test-quick: $(READY)
@@ -34,9 +36,14 @@ build = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath 
 
 # Compiles a sample of the CUDA kernels with nvcc, for profilers and as a check. Calls use NVRTC.
 ARCHITECTURES ?= 75;80;90a
-cuda-build: $(READY)
-	$(call build,cuda,-DVARATTN_CPU=OFF -DVARATTN_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)')
+TOOLKIT := build/toolkit/nvidia/cu13
+cuda-build: $(READY) $(TOOLKIT)/bin/nvcc
+	$(call build,cuda,-DVARATTN_CPU=OFF -DVARATTN_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)' \
+		-DCMAKE_CUDA_COMPILER=$(abspath $(TOOLKIT)/bin/nvcc) -DCMAKE_CUDA_FLAGS=-L$(abspath $(TOOLKIT)/lib))
 	$(if $(findstring 90a,$(ARCHITECTURES)),$(BIN)/python -m tools.compiled --built build/cuda)
+
+$(TOOLKIT)/bin/nvcc: | $(READY)
+	$(BIN)/pip install --quiet --target build/toolkit 'cuda-toolkit[nvcc,cccl]==13.0.*'
 
 CPU_TESTS := tests/backends/test_cases.py tests/backends/cpu/test_kernel.py -k cpu
 
@@ -61,7 +68,7 @@ test-frameworks: $(READY)
 	$(BIN)/python -m tools.frameworks $(FRAMEWORKS)
 
 # Compiles every row of the tile table for its card, plain and with all features on, and emulates
-# the rows that `make test` leaves out.
+# the rows that the other tests leave out.
 tiles-check: $(READY)
 	$(BIN)/python -m tools.compiled --all
 	$(PYTEST) -m every_tile

@@ -1,4 +1,4 @@
-"""`varattn.autopack` under Trainer, DPOTrainer and GRPOTrainer, beside the same script with `sdpa`.
+"""`varattn.autopack` under Trainer and TRL's trainers, beside the same script with `sdpa`.
 
 Each run has a process of its own, and they take turns at each step. Exits with 1 if a loss differs.
 """
@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -25,8 +26,8 @@ from varattn.cli.compare.training import peak_bytes
 from varattn.cli.console import default_device, hardware, positive_int, progress, table
 from varattn.hf.autopack.packer import Packer
 
-SDPA, AUTOPACK, FLATTENED = "sdpa", "autopack", "flattening collator"
-_BATCH, _LONGEST = 4, 1024
+SDPA, AUTOPACK, FLATTENED = "sdpa", "autopack", "flattened"
+_BATCH, _LORA_BATCH, _LONGEST = 4, 8, 1024
 _SHOTS, _COMPLETIONS, _COMPLETION_TOKENS = 4, 8, 64
 _SAME_LOSS = 1e-5
 _SETTINGS: dict[str, Any] = {
@@ -58,11 +59,29 @@ def _sft(load: Callable[[], Any], tokenizer: Any, rows: Rows, run: str, **settin
     return transformers.Trainer(load(), arguments, collator, data)
 
 
+def _lora(load: Callable[[], Any], tokenizer: Any, rows: Rows, run: str, **settings: Any) -> Any:
+    """TRL cannot cut padding-free examples, so a long prompt loses its start here."""
+    examples = [{**x, "prompt": _last_tokens(tokenizer, x["prompt"], _LONGEST)} for x in rows]
+    data = datasets.Dataset.from_list(examples).select_columns(["prompt", "completion"])
+    settings |= {"padding_free": run == FLATTENED, "max_length": None, "learning_rate": 2e-4}
+    arguments = trl.SFTConfig(per_device_train_batch_size=_LORA_BATCH, **settings)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    model = load()
+    torch.manual_seed(0)
+    return trl.SFTTrainer(
+        model, arguments, train_dataset=data, processing_class=tokenizer, peft_config=adapter
+    )
+
+
+def _last_tokens(tokenizer: Any, text: str, count: int) -> str:
+    return tokenizer.decode(tokenizer.encode(text)[-count:])
+
+
 def _dpo(load: Callable[[], Any], tokenizer: Any, rows: Rows, run: str, **settings: Any) -> Any:
     """The rejected answer is the next row's. A long prompt loses its start, to leave them room."""
     pairs = []
     for row, other in zip(rows, [*rows[1:], rows[0]], strict=True):
-        prompt = tokenizer.decode(tokenizer.encode(row["prompt"])[-_LONGEST * 3 // 4 :])
+        prompt = _last_tokens(tokenizer, row["prompt"], _LONGEST * 3 // 4)
         pairs.append(
             {"prompt": prompt, "chosen": row["completion"], "rejected": other["completion"]}
         )
@@ -87,7 +106,7 @@ def _grpo(load: Callable[[], Any], tokenizer: Any, rows: Rows, run: str, **setti
     return trl.GRPOTrainer(load(), digits, arguments, data, processing_class=tokenizer)
 
 
-JOBS = {"sft": _sft, "dpo": _dpo, "grpo": _grpo}
+JOBS = {"sft": _sft, "lora": _lora, "dpo": _dpo, "grpo": _grpo}
 
 
 class _Turns(transformers.TrainerCallback):
@@ -131,7 +150,8 @@ def _train(options: argparse.Namespace, run: str, pipe: Any) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     lines = options.data.read_text(encoding="utf-8").splitlines()
-    rows = list(map(json.loads, lines[: _BATCH * options.steps + _SHOTS * (options.job == "grpo")]))
+    count = options.steps * (_LORA_BATCH if options.job == "lora" else _BATCH)
+    rows = list(map(json.loads, lines[: count + _SHOTS * (options.job == "grpo")]))
     with tempfile.TemporaryDirectory() as folder:
         settings = {"output_dir": folder, "max_steps": options.steps, **_SETTINGS}
         load = functools.partial(_load, options.model, run)
@@ -150,7 +170,7 @@ def main() -> int:
     options = parser.parse_args()
 
     spawn, pipes = multiprocessing.get_context("spawn"), {}
-    for run in [SDPA, AUTOPACK, *[FLATTENED] * (options.job == "sft")]:
+    for run in [SDPA, AUTOPACK, *[FLATTENED] * (options.job in ("sft", "lora"))]:
         pipes[run], theirs = spawn.Pipe()
         spawn.Process(target=_train, args=(options, run, theirs), daemon=True).start()
         theirs.close()

@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="only the tests that tests/quick.py picks"
     )
+    parser.addoption("--share", help="a commit's hash, which picks a share of the slow cases")
     parser.addoption("--cpu-module", help="another build of varattn._cpu to test")
     parser.addoption(
         "--cpu-runner", help="a command that runs tests/backends/cpu/native/runner.cpp, to test"
@@ -46,17 +47,24 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
+def pytest_report_header(config):
+    commit = config.getoption("--share")
+    return (
+        [] if commit is None else f"slow cases: SHARE={sample.share_of(commit)}, of {sample.SHARES}"
+    )
+
+
 def pytest_ignore_collect(collection_path, config):
     return (config.getoption("--quick") and quick.is_slow_file(collection_path)) or None
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` and `-k` select
 def pytest_collection_modifyitems(config, items):
-    for item in sample.exhaustive(items):
-        item.add_marker("exhaustive")
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[x for x in items if not quick.is_quick(x)])
-        items[:] = filter(quick.is_quick, items)
+    left_out = {x for x in items if config.getoption("--quick") and not quick.is_quick(x)}
+    if (commit := config.getoption("--share")) is not None:
+        left_out |= {x for x, share in sample.dealt(items) if share != sample.share_of(commit)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if hasattr(item, "callspec") and "target" in item.callspec.params:
             on_gpu = item.callspec.params["target"] != "cpu"

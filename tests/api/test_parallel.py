@@ -7,12 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import varattn
 from tests import ranks
 from varattn.api.parallel import heads
+from varattn.api.parallel.ranks import require_agreement
 
 TOKENS = 48
 CU = torch.tensor([0, 5, 5, 33, 34, 46], dtype=torch.int32)  # the last two rows are unused
@@ -169,6 +171,21 @@ def check_bad_input_raises_on_every_rank():
     ):
         with pytest.raises(ValueError, match=cause):
             varattn.context_parallel_attention(*qkv, cu, group=group, **options)
+
+
+def test_the_ranks_compare_notes_through_their_tensors_own_card():
+    with FakeTensorMode():
+        q = torch.empty(3, device="cuda:1")
+    events, group = mock.MagicMock(), mock.Mock(size=lambda: 1)
+    events.gather.side_effect = lambda everyone, own, _: everyone.__setitem__(0, own)
+    with (
+        mock.patch.object(torch.cuda, "device", events.device),
+        mock.patch.object(distributed, "all_gather_object", events.gather),
+    ):
+        require_agreement(group, {"q": q}, {})
+    names = [name for name, *_ in events.mock_calls]
+    assert names == ["device", "device().__enter__", "gather", "device().__exit__"]
+    events.device.assert_called_once_with(1)
 
 
 def check_ranks_that_disagree():

@@ -65,7 +65,7 @@ def run_with_bad_boundaries(seed, device="cpu", backend="triton", forest=False):
     BACKENDS[backend].prepare_backward(call, upstream)(call, upstream, grads)
     assert all((guard == GUARD).all() for guard in guards), "a store left its tensor"
     assert not outputs.out.isnan().any(), "a load left its tensor"
-    assert late_error()
+    assert bool(late_error()) == (backend != "cpu")
     return outputs
 
 

@@ -109,6 +109,7 @@ def test_the_rotary_module_in_each_layout():
         RotaryEmbedding(8, scale_base=512)
 
 
+@pytest.mark.filterwarnings("error")  # torch deprecates some collectives
 def test_the_padding_helpers_and_the_gather():
     from varattn.integrations.flash_attn import bert_padding  # `make gpu-check` may lack einops
 

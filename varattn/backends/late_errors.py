@@ -9,6 +9,7 @@ value. csrc/cuda/bad_indices.cuh and triton/kernels/bad_indices.py number the ki
 import atexit
 import collections
 import ctypes
+import functools
 import os
 import sys
 import time
@@ -110,5 +111,6 @@ class Mailbox:
 _mailboxes: dict[torch.device, Mailbox] = {}
 
 
+@functools.cache
 def mailbox_of(device: torch.device) -> Mailbox:
-    return _mailboxes.get(device) or _mailboxes.setdefault(device, Mailbox(device))
+    return _mailboxes.setdefault(device, Mailbox(device))  # two threads may both get here

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from varattn.backends.cuda import cache, compiler
-from varattn.backends.cuda.variants import Variant
+from varattn.backends.cuda.variants import Tile, Variant
 
 IMAGE = bytes(range(256)) * 4096
 
@@ -34,7 +34,7 @@ def test_whatever_changes_the_code_changes_the_entry(monkeypatch):
         compiler.image_of(variant, "sm_75")
         compiler.image_of(variant, "sm_80")
         for name, value in variant._asdict().items():
-            other = "varattn_bwd_dkv" if name == "kernel" else value + 1
+            other = {"kernel": "varattn_bwd_dkv", "tuned": Tile(4, 16, 16)}.get(name) or value + 1
             compiler.image_of(variant._replace(**{name: other}), "sm_75")
         with mock.patch.object(compiler, "version", return_value=(99, 0)):
             compiler.image_of(variant, "sm_75")

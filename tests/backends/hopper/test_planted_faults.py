@@ -76,5 +76,11 @@ def test_a_copy_that_runs_past_its_sequence_is_caught(driver, monkeypatch):
     rewrite(
         monkeypatch, "hopper/transfers.cuh", "size(), tokens.end,", "size() - 1, tokens.end + 1,"
     )
+    with pytest.raises(AssertionError, match="out is off by inf"):  # a neighbour's NaN
+        check(draw(CASE), Target("hopper"))
+
+
+def test_and_so_is_one_that_starts_before_its_tensor(driver, monkeypatch):
+    rewrite(monkeypatch, "hopper/transfers.cuh", "size(), tokens.end,", "size() - 9, tokens.end,")
     with pytest.raises(IndexError, match="out-of-bounds load"):
         check(draw(CASE), Target("hopper"))

@@ -37,6 +37,15 @@ def test_every_feature_compiles(arch, dtype, size):
     assert all("-2048144789" in launch.assembly for launch in made)  # a constant of dropout's hash
 
 
+@pytest.mark.parametrize("left_pads", [None, torch.tensor([1])])
+def test_a_cache_compiles(left_pads, monkeypatch):
+    monkeypatch.setenv("VARATTN_BACKEND", "triton")
+    q, k = torch.zeros(1, 1, 4, 16).half(), torch.zeros(1, 9, 2, 16).half()
+    with active(StandInDriver("sm_90")) as driver:
+        varattn.flash_attn_with_kvcache(q, k, k, cache_leftpad=left_pads)
+    assert [x.name for x in driver.launches[-3:]] == [KERNELS[0], "varattn_decode", "varattn_merge"]
+
+
 @pytest.mark.parametrize("size", [128, 192, 256])
 def test_a_consumer_card_runs_the_tables_own_tiles(size):
     """A tile that does not fit is compiled and then gives way to a smaller one."""

@@ -35,7 +35,7 @@ def require_agreement(group: Any, slices: dict[str, Any], shared: dict[str, Any]
     own |= {name: _described(x, with_values=True) for name, x in shared.items()}
     everyone: list[Any] = [None] * group.size()
     # On NCCL the objects travel through the current card, which a script may never have set.
-    cards = [x.get_device() for x in slices.values() if isinstance(x, Tensor) and x.is_cuda]
+    cards = [x.device.index for x in slices.values() if isinstance(x, Tensor) and x.is_cuda]
     with torch.cuda.device(cards[0]) if cards else contextlib.nullcontext():
         distributed.all_gather_object(everyone, own, group)
     for rank, theirs in enumerate(everyone):

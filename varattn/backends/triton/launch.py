@@ -149,7 +149,9 @@ class Forward(_Pass):
             compiler.compile_ahead(self.card, self.shape, for_backward=False)
         shape, rows = self.shape, call.q.shape[0] * self.group
         self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
-        self.grid = (gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs), 1, 1)
+        checkers = call.cu_q.numel()
+        programs = gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs - checkers)
+        self.grid = (programs and programs + checkers, 1, 1)
         self.out_strides = (shape.heads * shape.value_size, shape.value_size)
         self.late_error = late_errors.mailbox_of(call.q.device).tensor
         grids = None

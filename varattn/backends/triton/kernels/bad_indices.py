@@ -13,23 +13,24 @@ _PARENT, _PREORDER, _CACHED_KEYS, _SLOT, _PAGE = (tl.constexpr(n) for n in range
 
 
 @triton.jit
-def check_indices(word: tl.tensor, pack: Pack, cache: Cache, sizes: Sizes, V: tl.constexpr) -> None:
-    """Program b checks sequence b. The grid always has more programs than there are sequences."""
-    b, sequences = tl.program_id(0), sizes.sequences
-    if b <= sequences:
-        if b < sequences:
-            if V.cached:
-                _check_pages(word, pack, cache, b, sizes.keys)
-            if pack.parents is not None:
-                _check_parent(word, pack, sizes, b)
-        if not V.cached:
-            _check_side(
-                word, pack.cu_k, pack.used_k, pack.has_used_k, b, sequences, sizes.keys, _OF_KEYS
-            )
-        else:  # the keys are not in the rows that their boundaries count
-            _check_side(word, pack.cu_k, pack.used_k, 0, b, sequences, 2**31 - 1, _OF_KEYS)
-        # Last, as it may be the keys' tensor too.
-        _check_side(word, pack.cu_q, pack.used_q, pack.has_used_q, b, sequences, sizes.queries, 0)
+def check_indices(
+    word: tl.tensor, pack: Pack, cache: Cache, sizes: Sizes, b: tl.tensor, V: tl.constexpr
+) -> None:
+    """Sequence b's entries. For b = `sequences`, that is only the last boundary."""
+    sequences = sizes.sequences
+    if b < sequences:
+        if V.cached:
+            _check_pages(word, pack, cache, b, sizes.keys)
+        if pack.parents is not None:
+            _check_parent(word, pack, sizes, b)
+    if V.cached:  # the keys are not in the rows that their boundaries count
+        _check_side(word, pack.cu_k, pack.used_k, 0, b, sequences, 2**31 - 1, _OF_KEYS)
+    else:
+        _check_side(
+            word, pack.cu_k, pack.used_k, pack.has_used_k, b, sequences, sizes.keys, _OF_KEYS
+        )
+    # Last, as it may be the keys' tensor too.
+    _check_side(word, pack.cu_q, pack.used_q, pack.has_used_q, b, sequences, sizes.queries, 0)
 
 
 @triton.jit

@@ -83,7 +83,12 @@ def varattn_fwd(
 ) -> None:
     """It leaves the sequences of at most `decode_rows` rows to decode.py."""
     sizes, gap = Sizes(sequences, queries, keys, left, right), tl.full((), 0, tl.int32)
-    check_indices(late_error, pack, cache, sizes, V)
+    # The last programs only check. Beside the loop, that code would make it spill registers.
+    from_the_end = tl.num_programs(0) - 1 - tl.program_id(0)
+    if from_the_end <= sequences:
+        check_indices(late_error, pack, cache, sizes, from_the_end, V)
+        return
+
     kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
     q_slot, _own_keys, _own_band = link_of(pack, sizes, b, b, gap, V)
     first_row = first_row_of(q_slot, nth, V)
