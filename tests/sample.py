@@ -24,7 +24,7 @@ _SLOW = (
     "test_the_demo_in_real_processes|test_sigterm_ends|test_from_git|test_in_a_shell",
     "test_stalls.py::test_(inductor|generation_with_a_static)|test_the_server_with_no_import",
     r"test_recipes.py::test_in_python\[(?!.*-lora-checkpointed-bfloat16)",
-    "test_tune.py::test_(nor_|a_default_that)",
+    "test_tune.py::test_(nor_|a_default_that|a_backend_that)",
 )
 
 

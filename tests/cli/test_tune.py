@@ -20,7 +20,7 @@ from varattn.accuracy import WrongResult
 from varattn.backends import BACKENDS, tuning
 from varattn.backends.tuning import KERNELS, Choice
 from varattn.cli import doctor, main, tune
-from varattn.cli.tune import cases, search, trials
+from varattn.cli.tune import cases, contest, search, trials
 from varattn.cli.tune.cases import Case, Layer
 from varattn.cli.tune.neighbours import neighbours
 from varattn.cli.tune.workers import Failure
@@ -28,6 +28,7 @@ from varattn.cli.tune.workers import Failure
 pytestmark = pytest.mark.usefixtures("no_records")
 PLAIN = Case(Layer(2, 1, 64, 64), "float16", (20, 9))
 WINDOWED = PLAIN._replace(layer=PLAIN.layer._replace(window=8))
+HALVES = ("float16", "bfloat16")
 NAME = "float16, D=64, short"
 
 
@@ -77,6 +78,8 @@ class Planted(StandIn):
         prepare, calls = BACKENDS[self.victim].prepare_backward, []
 
         def faulty(call, upstream, tiles):
+            if self.fault == "does not compile":
+                raise RuntimeError("a long log")
             run = prepare(call, upstream, tiles)
 
             def backward(call, upstream, grads, *memo):
@@ -108,7 +111,7 @@ def tuned(command, monkeypatch):
         monkeypatch.setattr(tune, "trials_here", lambda: card)
         monkeypatch.setattr(tune, "_cases", lambda options: list(wanted))
         monkeypatch.setattr(tune, "_worker_count", lambda device: 1)
-        monkeypatch.setattr(search, "neighbours", one_neighbour if tiles else lambda *_: [])
+        monkeypatch.setattr(contest, "neighbours", one_neighbour if tiles else lambda *_: [])
         return command("tune", "--seconds", 10**5, *arguments)
 
     return run
@@ -173,6 +176,41 @@ def test_a_hang_costs_only_that_candidate(tuned):
     assert f"{NAME}: cuda: it did not finish in 60 s" in out
 
 
+class SlowWorkers:
+    """Each check takes four seconds of a made-up clock, and every check of "cuda" hangs."""
+
+    count, seconds_lost, now = 2, 0, 0
+
+    def run(self, jobs, seconds, alone=False):
+        return [self.result(job, seconds) for job in jobs]
+
+    def result(self, job, seconds):
+        if job.func.__name__ == "check":
+            hangs = job.args[1].backend == "cuda"
+            self.now += seconds if hangs else 4 / self.count
+            self.seconds_lost += seconds * hangs
+            return Failure("it hangs") if hangs else None
+        return None if job.func.__name__ == "stress" else job()
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(240, 12), (60, 5)])
+def test_it_keeps_to_its_time_and_hangs_take_none_of_that(monkeypatch, seconds, count):
+    workers, kept = SlowWorkers(), set()
+    monkeypatch.setattr(search, "time", mock.Mock(monotonic=lambda: workers.now))
+    wanted = [PLAIN._replace(layer=x, dtype=y) for x in cases.COMMON[:6] for y in HALVES]
+    with h100():
+        one = search.Search(workers, StandIn(), seconds)
+        one.run(wanted, lambda x: kept.add(x.field.name))
+    assert workers.now - workers.seconds_lost <= seconds < workers.now
+    assert len(kept) == count == sum(not x.out_of_time for x in one.contests)
+
+
+def test_a_backend_that_does_not_compile_is_a_fault(tuned):
+    _, out, _ = tuned(Planted(fault="does not compile"), PLAIN)
+    assert "0 did not fit, and 1 failed" in out
+    assert (stored()[NAME].backend, "a long log" in out) == ("triton", True)
+
+
 def test_a_default_that_is_wrong_is_replaced_by_a_slower_one_and_reported(tuned):
     code, out, _ = tuned(Planted(victim="triton", fault="wrong"), WINDOWED)
     assert (code, stored()[f"{NAME}, window"].backend) == (1, "cuda")
@@ -183,7 +221,7 @@ def test_a_default_that_is_wrong_is_replaced_by_a_slower_one_and_reported(tuned)
     ("ours", "wins"), [([90, 91, 92], True), ([98, 99, 99], False), ([80, 90, 101], False)]
 )
 def test_a_gain_must_be_more_than_the_noise(ours, wins):
-    assert search._clearly_faster(ours * 3, [99, 100, 101] * 3) == wins
+    assert contest.clearly_faster(ours * 3, [99, 100, 101] * 3) == wins
 
 
 def test_each_pass_of_each_candidate_is_timed(monkeypatch):
@@ -209,8 +247,8 @@ def test_two_runs_at_once_lose_nothing(monkeypatch):
         return entries
 
     def run(self, wanted, keep):
-        field = trials.Field(f"run {id(self)}", None, [])
-        self.contests.append(search.Contest(PLAIN, field, winner=HOPPER, seconds={"after": 1.0}))
+        field = trials.Field(f"run {id(self)}", None, [], {})
+        self.contests.append(contest.Contest(PLAIN, field, winner=HOPPER, seconds={"after": 1.0}))
         keep(self.contests[0])
 
     store({"earlier": HOPPER})

@@ -25,7 +25,8 @@ from varattn.cli.console import (
 )
 from varattn.cli.files import require_room, write_all
 from varattn.cli.tune import cases, report
-from varattn.cli.tune.search import Contest, Search
+from varattn.cli.tune.contest import Contest
+from varattn.cli.tune.search import Search
 from varattn.cli.tune.trials import Trials
 from varattn.cli.tune.workers import Workers
 
@@ -127,7 +128,8 @@ def _cases(options: argparse.Namespace) -> list[cases.Case]:
 
 def _worker_count(device: torch.device) -> int:
     memory = min(memory_of(device), memory_of(torch.device("cpu")))
-    return max(1, min(os.cpu_count() or 1, int(memory / _BYTES_A_WORKER), _MOST_WORKERS))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, int(memory / _BYTES_A_WORKER), _MOST_WORKERS))
 
 
 def _reset(card: str) -> list[Path]:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import statistics
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +36,7 @@ class Field(NamedTuple):
     name: str  # of the case's class
     incumbent: Choice | None  # what the case gets today, unless that is the "torch" backend
     entrants: list[Choice]
+    absent: dict[str, str]  # why each other backend cannot run it
 
 
 class Times(NamedTuple):
@@ -65,22 +65,23 @@ class Trials:
 
     @contextlib.contextmanager
     def setting(self) -> Iterator[None]:
-        """A child's whole life. The parent has given the warnings that matter."""
-        warnings.simplefilter("ignore")
+        """What a child spends its life in. A real card needs nothing."""
         yield
 
     def field(self, case: Case) -> Field:
         call = _call_of(_inputs(case, self.device, case.lengths))
-        length, entrants = length_class(call), []
+        length, entrants, absent = length_class(call), [], {}
         incumbent = backends.choose(call, "", length)
         for name in tuning.TILE_TYPES:
             backend: Any = backends.BACKENDS[name]
             if name == incumbent.backend and incumbent.tiles is not None:
                 entrants.append(incumbent)
-            elif backend.why_not(call) is None:
+            elif reason := backend.why_not(call):
+                absent[name] = reason
+            else:
                 entrants.append(Choice(name, tuple(backend.table_tiles(call))))
         today = next((x for x in entrants if x.backend == incumbent.backend), None)
-        return Field(tuning.class_of(call, length), today, entrants)
+        return Field(tuning.class_of(call, length), today, entrants, absent)
 
     def check(self, case: Case, choice: Choice, group: int | None = None) -> Failure | None:
         """Compiles the candidate, and holds it to the accuracy rule beside NaN neighbours."""
@@ -106,16 +107,16 @@ class Trials:
         for name, want in _last_key_head_in_float64(inputs).items():
             require_close(name, first[name], want, shape)
         for _ in range(self.repeats):
-            self.add_load(inputs.q)
             with poisoned():
-                again = passes.results()
+                again = passes.results(functools.partial(self.add_load, inputs.q))
             if not all(torch.equal(again[name], first[name]) for name in first):
                 raise WrongResult("its bits differ from run to run")
 
     def add_load(self, x: Tensor) -> None:
-        """Work on another stream, which changes the timing of the next kernels' warps."""
+        """Work on another stream that starts with the next kernel, and upsets its timing."""
+        _other_stream().wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(_other_stream()):
-            for _ in range(4):
+            for _ in range(8):
                 x.flatten(1).T @ x.clone().flatten(1)[:, :256]
 
     def time(self, case: Case, choices: Sequence[Choice], rounds: int) -> list[Times]:
@@ -137,6 +138,7 @@ class Trials:
                 return statistics.median(self._seconds({name: runner.both}, 5)[name])
             except Exception as error:  # a peer may refuse a problem in any way
                 failure = Failure(why_failed(error))
+                problem.cu_seqlens.cpu()  # this raises if it has ruined the context
         return failure
 
     def _seconds(
@@ -170,8 +172,10 @@ class Passes:
         (out, _, stats), given = self._outputs, self._inputs
         return self._launch.backward(self._call, given.dout, given.dlse, out, stats, *self._memo)
 
-    def results(self) -> Results:
+    def results(self, before_each_pass: Callable[[], None] = lambda: None) -> Results:
+        before_each_pass()
         self.forward()
+        before_each_pass()
         values = (*self._outputs[:2], *self.backward())
         names = ("out", "lse", "dq", "dk", "dv", "dsinks")
         return {name: x for name, x in zip(names, values, strict=True) if x is not None}

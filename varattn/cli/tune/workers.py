@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -33,6 +34,7 @@ class Workers:
 
     def __init__(self, count: int, setting: Callable[[], Any]) -> None:
         self.count, self._setting = count, setting
+        self.seconds_lost = 0.0  # in waiting for nothing but jobs that never ended
         self._all = [_Worker(setting) for _ in range(count)]
 
     def __enter__(self) -> "Workers":
@@ -55,7 +57,9 @@ class Workers:
                 if worker.is_idle and waiting:
                     worker.take(*waiting.popleft(), seconds)
             soonest = min(worker.deadline for worker in workers)
-            answered = wait([x.pipe for x in workers], max(soonest - time.monotonic(), 0))
+            began = time.monotonic()
+            answered = wait([x.pipe for x in workers], max(soonest - began, 0))
+            self.seconds_lost += 0 if answered else time.monotonic() - began
             for place, worker in zip(places, workers, strict=True):
                 if worker.pipe not in answered and time.monotonic() < worker.deadline:
                     continue
@@ -111,6 +115,8 @@ class _Worker:
 def _serve(setting: Callable[[], Any], pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
     torch.set_num_threads(1)
+    for stream in (1, 2):  # Triton prints the whole of a kernel that does not compile
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
         with setting():
             pipe.send((None, True))
