@@ -1,8 +1,10 @@
 """On a GPU, what the CPU refuses at once raises at a later call, and nothing else does."""
 
+import functools
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from tests.models import examples, flattened, tiny
 from tests.problem import boundaries
 from tests.targets import late_error, needs_gpu
 from tools.call_counts import unread_boundaries
-from varattn.backends.boundaries import read_sequences
+from varattn.backends.boundaries import read_boundaries, read_sequences
+from varattn.backends.late_errors import mailbox_of
 from varattn.plan.describe import describe_batch, describe_call
 
 on_gpu_backends = pytest.mark.parametrize("target", ["triton", "cuda", "hopper"], indirect=True)
@@ -128,6 +131,18 @@ def test_random_indices_are_refused_just_where_the_cpu_refuses_them(target):
         assert bool(late_error()) == refused, lists
         verdicts.add(refused)
     assert verdicts == {False, True}
+
+
+def test_indices_that_no_kernel_sees_are_checked_when_their_copy_arrives(monkeypatch):
+    stream, mailbox, cu = mock.Mock(), mailbox_of(torch.device("cpu")), torch.tensor([0, 5, 3])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    stream.record_event().query.return_value = False
+    mailbox.check_later(functools.partial(read_boundaries, "cu_seq_lens_q"), cu)
+    cu.zero_()
+    assert late_error() is None
+    stream.record_event().query.return_value = True
+    assert "cu_seq_lens_q falls from 5 to 3 at entry 2; it must not decrease. This" in late_error()
 
 
 LAST_CALL = """

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
+from varattn.backends import tuning
 
 MAIN_JOB = """
 import sys, warnings
@@ -27,12 +28,14 @@ print(varattn.__file__.startswith(sys.prefix), all(p.grad.any() for p in model.p
 """
 COMPILE_CUDA = """
 import os, sys
+from varattn.backends import tuning
 from varattn.backends.cuda import compiler, variants
 from varattn.backends.hopper.variants import FORWARD, Variant
 os.environ["VARATTN_CACHE_DIR"] = os.environ["PATH"] = "empty"
 turing = compiler.image_of(variants.Variant("varattn_fwd", False, 8, 8, 1), "sm_75")
 hopper = compiler.image_of(Variant.of(FORWARD, False, 64, 1, False), "sm_90a")
-print(compiler.__file__.startswith(sys.prefix), turing[1:4].decode(), hopper[1:4].decode())
+print(compiler.__file__.startswith(sys.prefix), turing[1:4].decode(), hopper[1:4].decode(),
+      tuning.identity("")["kernels"])
 """
 
 
@@ -75,11 +78,15 @@ def environment(tmp_path):
 
 
 def test_a_wheel_built_from_the_sdist(source, environment):
+    record = Path("varattn", "backends", "records", "a-card.json")
+    (source / record).parent.mkdir(exist_ok=True)
+    (source / record).write_text("{}")
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     environment.install(next(source.glob("dist/*.whl")))
     assert environment.main_job() == "True True 0"
     compiled = run(environment.python, "-c", COMPILE_CUDA, cwd=environment.folder)
-    assert compiled.stdout == "True ELF ELF\n"
+    assert compiled.stdout == f"True ELF ELF {tuning.identity('')['kernels']}\n"
+    assert (environment.packages / record).exists()
     assert "compare" in run(environment.folder / "bin" / "varattn", "--help", cwd="/").stdout
 
 

@@ -49,10 +49,10 @@ def choose(call: Call, default: str, length: str) -> Choice:
         return tuned if tuned is not None and tuned.backend == name else Choice(name)
     if tuned is not None and BACKENDS[tuned.backend].why_not(call) is None:
         return tuned
-    return untuned(call)
+    return _by_the_table(call)
 
 
-def untuned(call: Call) -> Choice:
+def _by_the_table(call: Call) -> Choice:
     """The first of the device's backends that can run the call."""
     passed_over = ""
     for name in kernels_for(call.q):

@@ -61,7 +61,8 @@ class Mailbox:
         """For indices that no kernel will see: `check` gets copies of them when those arrive."""
         if not torch.cuda.is_current_stream_capturing():
             self.look()
-            copies = [x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in tensors]
+            here = (x.to(self._device) if x.is_cuda else x for x in tensors)  # for one event
+            copies = [x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in here]
             arrived = torch.cuda.current_stream(self._device).record_event()
             self.pending.append((arrived, check, copies))
 
