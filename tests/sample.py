@@ -10,7 +10,7 @@ import zlib
 SHARES = 5
 _EMULATED = r"\[(.*-)?(triton|cuda|hopper)[]-]"
 _SLOW = (
-    r"test_cases.py::test_table\[(triton|cuda-turing)",
+    r"test_cases.py::test_table\[(triton|cuda|hopper)",
     rf"::test_random\w*{_EMULATED}",
     rf"(test_same_bits_twice|test_every_layer_gets|test_one_plan_serves)\w*{_EMULATED}",
     rf"(_changes?_no_bit|test_very_many_sequences|test_opcheck|test_ten_packs)\w*{_EMULATED}",
@@ -24,7 +24,9 @@ _SLOW = (
     "test_the_demo_in_real_processes|test_sigterm_ends|test_from_git|test_in_a_shell",
     "test_stalls.py::test_(inductor|generation_with_a_static)|test_the_server_with_no_import",
     r"test_recipes.py::test_in_python\[(?!.*-lora-checkpointed-bfloat16)",
-    "test_tune.py::test_(nor_|a_default_that|a_backend_that)",
+    "test_tune.py::test_(nor_|a_default_that|a_backend_that|a_hang_costs)",
+    "test_none_crosses_a_boundary|test_the_recipe_for_context|test_with_no_compiler|main_loops_are",
+    "test_the_first_step_compiles_all|test_compiled_code_loads|test_ops.py::test_every_feature",
 )
 
 

@@ -91,8 +91,8 @@ def test_on_request_the_call_itself_raises(target, monkeypatch):
 
 @on_gpu_backends
 def test_the_last_of_many_sequences(target):
-    attend(target, cu_seqlens=[*[0] * 150, 9, 8])
-    assert "falls to 8 at entry 151" in late_error()
+    attend(target, cu_seqlens=[*[0] * 300, 9, 8])
+    assert "falls to 8 at entry 301" in late_error()
 
 
 @with_caches

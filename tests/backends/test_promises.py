@@ -13,6 +13,7 @@ from tests.problem import Case, boundaries, draw, solve
 from tests.targets import with_dropout
 from tools.gpusim.interpreter import interpreted
 from varattn.backends.hopper.variants import DKV, KERNELS
+from varattn.backends.triton.kernels.bad_indices import MOST_CHECKERS
 
 ROWS = ("q", "k", "v", "dout")
 
@@ -85,7 +86,10 @@ def test_very_many_sequences(target, count, length):
     options = {**CAUSAL, "cu_seqlens": boundaries([length] * count)}
     problem = dataclasses.replace(small, options=options, **moved)
     if target.interpreted:
-        with interpreted(choose_programs=both_ends) as run:
+        checkers = MOST_CHECKERS.value  # the forward's last programs, which have no tile
+        with interpreted(
+            choose_programs=lambda n: sorted({*both_ends(n), *both_ends(n - checkers)})
+        ) as run:
             results = solve(problem, target)
         assert all(grid[0] < 2.1 * count for _, grid, _ in run.launches)
     elif target.stand_in and target.backend == "hopper":

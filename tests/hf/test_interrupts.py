@@ -9,6 +9,7 @@ import torch
 import varattn
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, gradients, padded, pair, with_labels
+from varattn.hf.batches import _forget_ended_calls
 
 ROWS, LATER = examples([9, 4, 6]), examples([3, 9, 7], 1)
 
@@ -17,6 +18,8 @@ ROWS, LATER = examples([9, 4, 6]), examples([3, 9, 7], 1)
 def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(batches, "DEVICE", "cpu")
     torch.compiler.reset()
+    yield
+    _forget_ended_calls()  # or a later test that calls attention itself would find their batch
 
 
 @contextlib.contextmanager

@@ -89,7 +89,6 @@ def test_in_python(name, lora, checkpointing, bfloat16):
     dtypes = {call.args[1].q.dtype for call in spy.call_args_list}
     want_texts, want = outcome(RECIPES[name], "sdpa", lora, checkpointing, bfloat16)
     assert dtypes
-    bfloat16 &= name != "continuous"  # which runs on a thread of its own, outside autocast
     assert (torch.bfloat16 in dtypes) == bfloat16
     assert texts or figures
     assert bfloat16 or sorted(map(str, texts)) == sorted(map(str, want_texts))

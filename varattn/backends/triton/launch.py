@@ -23,6 +23,7 @@ from varattn.backends.call import (
 )
 from varattn.backends.triton import compiler
 from varattn.backends.triton.card import current_card, why_unusable
+from varattn.backends.triton.kernels.bad_indices import MOST_CHECKERS
 from varattn.backends.triton.shapes import CacheClass, ShapeClass, made_safe, tiles_for
 from varattn.backends.triton.tiles import Tile, Tiles
 
@@ -149,7 +150,7 @@ class Forward(_Pass):
             compiler.compile_ahead(self.card, self.shape, for_backward=False)
         shape, rows = self.shape, call.q.shape[0] * self.group
         self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
-        checkers = call.cu_q.numel()
+        checkers = min(call.cu_q.numel(), MOST_CHECKERS.value)
         programs = gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs - checkers)
         self.grid = (programs and programs + checkers, 1, 1)
         self.out_strides = (shape.heads * shape.value_size, shape.value_size)

@@ -7,6 +7,7 @@ from varattn.backends.triton.kernels.arguments import Cache, Pack
 from varattn.backends.triton.kernels.forest import Sizes, parent_of
 from varattn.backends.triton.kernels.sequence import clamp
 
+MOST_CHECKERS = tl.constexpr(256)  # programs of one launch
 _START, _FALL, _END, _USED = (tl.constexpr(n) for n in range(1, 5))
 _OF_KEYS = tl.constexpr(4)
 _PARENT, _PREORDER, _CACHED_KEYS, _SLOT, _PAGE = (tl.constexpr(n) for n in range(9, 14))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Cache, Chunks, Pack, Rows, Scoring
-from varattn.backends.triton.kernels.bad_indices import check_indices
+from varattn.backends.triton.kernels.bad_indices import MOST_CHECKERS, check_indices
 from varattn.backends.triton.kernels.cache import find_in_cache, keys_and_band, load_from_cache
 from varattn.backends.triton.kernels.forest import Sizes, link_of, next_ancestor, path_of
 from varattn.backends.triton.kernels.memory import (
@@ -85,8 +85,11 @@ def varattn_fwd(
     sizes, gap = Sizes(sequences, queries, keys, left, right), tl.full((), 0, tl.int32)
     # The last programs only check. Beside the loop, that code would make it spill registers.
     from_the_end = tl.num_programs(0) - 1 - tl.program_id(0)
-    if from_the_end <= sequences:
-        check_indices(late_error, pack, cache, sizes, from_the_end, V)
+    if from_the_end < tl.minimum(sequences + 1, MOST_CHECKERS):
+        checked = from_the_end
+        while checked <= sequences:
+            check_indices(late_error, pack, cache, sizes, checked, V)
+            checked += MOST_CHECKERS
         return
 
     kv_head, b, nth = find_tile(pack.cu_q, sequences, queries, V.group, V.block_m, V)
