@@ -30,6 +30,8 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 if(VARATTN_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=address,undefined)
+  # Neither sees a read of an unset local. A fixed wild value makes it fail every time, not by luck.
+  add_compile_options($<$<VERSION_GREATER_EQUAL:$<CXX_COMPILER_VERSION>,12>:-ftrivial-auto-var-init=pattern>)
 endif()
 
 if(VARATTN_RUNNER)

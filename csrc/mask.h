@@ -43,7 +43,8 @@ VARATTN_INLINE Range tokens_of(const Side& side, int b) {
 
 // One sequence's mask. Row r is query r / group. Neither end of a range falls as its index rises.
 struct Band {
-  int queries, keys, left, right, group;
+  // Zero until given, or a Band that is declared first would work out `offset` from garbage.
+  int queries = 0, keys = 0, left = 0, right = 0, group = 0;
   int offset = keys - queries;  // the first query's position among the keys
 
   VARATTN_INLINE int position(int query) const { return query + offset; }
