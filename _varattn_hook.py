@@ -10,6 +10,7 @@ import importlib.abc
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -19,16 +20,22 @@ def autoload() -> None:
         switch = os.environ.get("VARATTN_AUTOLOAD") or "1"
         if switch == "1":
             _TRANSFORMERS.start()
-            _SERVER.start()
         elif switch != "0":
             _warn(f"VARATTN_AUTOLOAD is {switch!r}, not 0 or 1, so varattn needs its import")
 
 
 def install() -> None:
     """Register with each library now if it is loaded, or else as soon as it is."""
-    for registration in (_TRANSFORMERS, _SERVER, _FLOP_COUNTER):
+    for registration in (_TRANSFORMERS, _FLOP_COUNTER):
         registration.start()
         registration.run_if_ready()
+
+
+def when_loaded(theirs: str, last_name: str, action: Callable[[ModuleType], object]) -> None:
+    """Call `action` with the module `theirs`: now if it is loaded, or else as soon as it is."""
+    registration = _Registration(theirs, last_name, action)
+    registration.start()
+    registration.run_if_ready()
 
 
 def _warn(message: str) -> None:
@@ -37,7 +44,7 @@ def _warn(message: str) -> None:
 
 
 class _Registration(importlib.abc.MetaPathFinder):
-    """Imports the module `ours` once the module `theirs` has loaded and defines `last_name`.
+    """Calls `action` once the module `theirs` has loaded and defines `last_name`.
 
     It finds no module and calls no other finder, so it cannot clash with one. It is a finder only
     to learn that an import has begun. Python ends an import by setting the module as an attribute
@@ -45,8 +52,8 @@ class _Registration(importlib.abc.MetaPathFinder):
     under way, as transformers' is when that is what imports torch.
     """
 
-    def __init__(self, theirs: str, last_name: str, ours: str, needs: str) -> None:
-        self.theirs, self.last_name, self.ours, self.needs = theirs, last_name, ours, needs
+    def __init__(self, theirs: str, last_name: str, action: Callable[[ModuleType], object]) -> None:
+        self.theirs, self.last_name, self.action = theirs, last_name, action
         self.done = False
         self.watched: dict[ModuleType, type] = {}  # each package with its own class
 
@@ -78,28 +85,30 @@ class _Registration(importlib.abc.MetaPathFinder):
         self.done = True
         for package, own_class in self.watched.items():
             package.__class__ = own_class
+        self.action(sys.modules[self.theirs])
+
+
+def _importing(ours: str, needs: str) -> Callable[[ModuleType], None]:
+    def action(theirs: ModuleType) -> None:
         try:
-            importlib.import_module(self.ours)
+            importlib.import_module(ours)
         except Exception as error:
             _warn(
-                f"varattn could not register with {self.theirs} ({error!r}); it needs "
-                f"{self.needs}, and to be reinstalled if its folder has moved"
+                f"varattn could not register with {theirs.__name__} ({error!r}); it needs "
+                f"{needs}, and to be reinstalled if its folder has moved"
             )
+
+    return action
 
 
 _TRANSFORMERS = _Registration(
     "transformers.modeling_utils",  # every model imports it
     "ALL_ATTENTION_FUNCTIONS",
-    "varattn.hf.register",
-    "transformers 5.6 or newer",
-)
-_SERVER = _Registration(
-    "transformers.cli.serving.model_manager",
-    "ModelManager",
-    "varattn.hf.register_server",
-    "transformers 5.6 or newer",
+    _importing("varattn.hf.register", "transformers 5.6 or newer"),
 )
 # Importing this one at once would import Triton.
 _FLOP_COUNTER = _Registration(
-    "torch.utils.flop_counter", "FlopCounterMode", "varattn.flops", "torch 2.11 or newer"
+    "torch.utils.flop_counter",
+    "FlopCounterMode",
+    _importing("varattn.flops", "torch 2.11 or newer"),
 )

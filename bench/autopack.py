@@ -24,7 +24,7 @@ import trl
 import varattn
 from varattn.cli.compare.training import peak_bytes
 from varattn.cli.console import default_device, hardware, positive_int, progress, table
-from varattn.hf.autopack.packer import Packer
+from varattn.hf.autopack import stage
 
 SDPA, AUTOPACK, FLATTENED = "sdpa", "autopack", "flattened"
 _BATCH, _LORA_BATCH, _LONGEST = 4, 8, 1024
@@ -114,13 +114,13 @@ class _Turns(transformers.TrainerCallback):
 
     def __init__(self, trainer: Any, pipe: Any) -> None:
         self.pipe, self.start, self.tokens, self.packing = pipe, 0.0, 0, 0.0
-        prepare, pack = trainer._prepare_inputs, Packer.enter
+        prepare, pack = trainer._prepare_inputs, stage.plan
 
         def pack_timed(*arguments: Any) -> Any:
             before = time.perf_counter()
-            changes = pack(*arguments)
+            packing = pack(*arguments)
             self.packing += time.perf_counter() - before
-            return changes
+            return packing
 
         def prepare_untimed(inputs: Any) -> Any:
             """GRPO generates here, which is no part of its training step."""
@@ -133,7 +133,7 @@ class _Turns(transformers.TrainerCallback):
             return inputs
 
         trainer._prepare_inputs = prepare_untimed
-        mock.patch.object(Packer, "enter", pack_timed).start()
+        mock.patch.object(stage, "plan", pack_timed).start()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.pipe.recv()

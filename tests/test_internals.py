@@ -45,28 +45,19 @@ def test_whatever_intercepts_ops_is_noticed():
     assert seen == [False, True, True, True, True]
 
 
-@pytest.mark.parametrize("how", ["eager", "wrapped", "in place", "with nested breaks"])
-def test_a_module_is_running_from_its_first_hook_to_its_last(how):
-    inner, seen = torch.nn.Identity(), []
-    outer = call = torch.nn.Sequential(inner)
-
-    @torch.compiler.disable
-    def look(*_):
-        seen.append([internals.may_be_running(x) for x in (outer, inner)])
-
-    for module in (outer, inner):
-        module.register_forward_pre_hook(look)
-        module.register_forward_hook(look)
-    torch.compiler.reset()
-    if how == "in place":
-        outer.compile(backend="eager")
-    elif how != "eager":
-        call = torch.compile(outer, backend="eager")
-    nested = how == "with nested breaks"
-    with torch._dynamo.config.patch(nested_graph_breaks=nested):
-        call(torch.ones(1))
-    look()
-    assert seen == [[True, nested], [True, True], [True, True], [True, nested], [False, False]]
+def test_a_modules_parts_and_hooks():
+    left, right = torch.nn.Sequential(torch.nn.ReLU()), torch.nn.Tanh()
+    root = torch.nn.Sequential(left, right)
+    assert set(internals.modules_in(root)) == set(root.modules())
+    assert (internals.modules_in(root, but=left), internals.hook_tables([root])) == (
+        [root, right],
+        [],
+    )
+    kinds = ("forward_pre", "forward", "full_backward_pre", "full_backward")
+    for owner, prefix in ((right, "register_"), (torch.nn.modules.module, "register_module_")):
+        for kind in kinds:
+            with getattr(owner, f"{prefix}{kind}_hook")(print):
+                assert [[*x.values()] for x in internals.hook_tables([right])] == [[print]]
 
 
 def test_tensors_with_no_memory_to_read():

@@ -4,7 +4,7 @@ The names in `__all__` are the public API. Every submodule is private.
 """
 
 import _varattn_hook
-from varattn import legacy  # noqa: F401  (registers the names that saved files hold)
+from varattn import migrations  # noqa: F401  (registers the names that saved files hold)
 from varattn.api.attention import VarlenAttention, varlen_attention
 from varattn.api.flash_attn import (
     flash_attn_func,
@@ -18,12 +18,14 @@ from varattn.api.kvcache import flash_attn_with_kvcache
 from varattn.api.merge import merge
 from varattn.api.packing import cu_seqlens_from_position_ids, pad_input, unpad_input
 from varattn.api.parallel import context_parallel_attention
-from varattn.hf.autopack import autopack
-from varattn.hf.check import check_packing
-from varattn.hf.parallel import context_parallel, context_parallel_batch
+from varattn.diagnostics import PerformanceWarning
+from varattn.hf.autopack.api import autopack, stats
+from varattn.hf.check_packing import check_packing
+from varattn.hf.parallel.api import context_parallel, context_parallel_batch
 from varattn.plan import Plan
 
 __all__ = [
+    "PerformanceWarning",
     "Plan",
     "VarlenAttention",
     "autopack",
@@ -41,6 +43,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "merge",
     "pad_input",
+    "stats",
     "unpad_input",
     "varlen_attention",
 ]

@@ -12,17 +12,18 @@ from torch.utils.flop_counter import register_flop_formula
 from varattn import internals
 from varattn.backends.boundaries import Sequences
 from varattn.backends.call import Call, Upstream
+from varattn.plan.table import cut_to
 
 _ops = torch.ops.varattn
 
 
-@register_flop_formula([_ops.attention_forward, _ops.table_attention_forward], get_raw=True)
+@register_flop_formula([_ops.attention_forward, _ops.table_forward], get_raw=True)
 def _forward(*fields: Any, **_: Any) -> int:
     """Q K' and P V."""
     return _flops(fields, over_keys=1, over_values=1)
 
 
-@register_flop_formula([_ops.attention_backward, _ops.table_attention_backward], get_raw=True)
+@register_flop_formula([_ops.attention_backward, _ops.table_backward], get_raw=True)
 def _backward(*fields: Any, **_: Any) -> int:
     """Q K' again, dQ and dK; then dP and dV."""
     return _flops(fields[len(Upstream._fields) :], over_keys=3, over_values=2)
@@ -35,7 +36,7 @@ def _flops(fields: tuple[Any, ...], over_keys: int, over_values: int) -> int:
     if not internals.has_values(call.cu_q):  # as under torch.compile, or on the meta device
         scores = queries * (call.longest_k or call.key_slots)
     else:
-        sequences = Sequences(call.from_table(extras[0]) if extras else call)
+        sequences = Sequences(cut_to(call, *extras) if extras else call)
         _, used_q, _, used_k = sequences.spans()
         if sequences.forest is not None:
             used_k = used_k + sequences.forest.over_ancestors(used_k)

@@ -4,10 +4,8 @@ Each has a test in tests/test_internals.py, which runs on the oldest and newest 
 """
 
 import contextlib
-import inspect
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -60,16 +58,19 @@ def is_mapped(x: Tensor) -> bool:
     return functorch.is_batchedtensor(x)
 
 
-def may_be_running(module: torch.nn.Module) -> bool:
-    """Whether this thread is inside `module(...)`, hooks included. True if it cannot tell."""
-    if getattr(sys.modules.get("torch._dynamo.config"), "nested_graph_breaks", False):
-        return True  # a compiled call then runs in pieces, with no frame of its own
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module:
-            return True
-        frame = frame.f_back
-    return False
+def modules_in(root: Any, but: Any = None) -> list[Any]:
+    """`root.modules()` without one part, and several times as fast."""
+    found = [root]
+    for module in found:
+        found += [x for x in module._modules.values() if x is not None and x is not but]
+    return found
+
+
+def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
+    """The modules' forward and backward hooks, and those that torch runs on every module."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    shared = [x for name in names if (x := getattr(torch.nn.modules.module, f"_global{name}"))]
+    return shared + [x for module in modules for name in names if (x := vars(module)[name])]
 
 
 def constant_when_traced(function: Function) -> Function:

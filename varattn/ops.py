@@ -18,14 +18,14 @@ from varattn.backends.call import TENSOR_FIELDS, Call, Outputs, Upstream
 from varattn.backends.launch import AnyLaunch, Launch, launch_for
 from varattn.internals import forward_mode_is_active
 
-_CALL_SCHEMA = (
+CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? used_q, Tensor? used_k, "
     "Tensor? parents, Tensor? bidirectional, Tensor? block_table, Tensor? slots, "
     "Tensor? slopes, Tensor? sinks, Tensor? seed, "
     "SymInt longest_q, SymInt longest_k, SymInt left, SymInt right, float scale, float softcap, "
     "float dropout_p, str? backend, SymInt splits"
 )
-_UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
+UPSTREAM_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor stats"
 _CALL_FIELDS, _UPSTREAM_FIELDS = len(Call._fields), len(Upstream._fields)
 _DIFFERENTIABLE = ("q", "k", "v", "sinks")
 _SAVED = 2 + TENSOR_FIELDS  # the output, the statistics and the call's tensors
@@ -123,13 +123,13 @@ def define(name: str, extras: str, resolve: Callable[..., tuple[Call, Launch]]) 
         f"varattn::{name}_forward",
         run_forward,
         mutates_args=(),
-        schema=f"({_CALL_SCHEMA}{extras}) -> (Tensor, Tensor, Tensor)",
+        schema=f"({CALL_SCHEMA}{extras}) -> (Tensor, Tensor, Tensor)",
     )
     backward_op = torch.library.custom_op(
         f"varattn::{name}_backward",
         run_backward,
         mutates_args=(),
-        schema=f"({_UPSTREAM_SCHEMA}, {_CALL_SCHEMA}{extras}) -> (Tensor, Tensor, Tensor, Tensor)",
+        schema=f"({UPSTREAM_SCHEMA}, {CALL_SCHEMA}{extras}) -> (Tensor, Tensor, Tensor, Tensor)",
     )
     forward_op.register_fake(_fake_forward)
     backward_op.register_fake(_fake_backward)

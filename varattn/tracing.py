@@ -13,7 +13,6 @@ from torch.compiler import is_compiling
 
 from varattn.internals import (
     active_transforms,
-    assert_on_device,
     constant_when_traced,
     dispatch_modes,
     forward_mode_is_active,
@@ -57,6 +56,11 @@ def needs_dispatcher(*tensors: Any) -> bool:
     return False
 
 
+def is_plain_python() -> bool:
+    """Whether no tracer and no transform is at work, so that values may decide what runs."""
+    return not (is_compiling() or functorch_is_active() or jit_is_tracing())
+
+
 def under_torch_func() -> bool:
     """Whether an eager transform such as `torch.func.grad` or `vmap` is running."""
     return not is_compiling() and functorch_is_active()
@@ -96,11 +100,3 @@ def refuse_onnx_export() -> None:
 def closures_are_readable() -> bool:
     """Before torch 2.14, traced code cannot look at what a closure holds."""
     return TRACES_CLOSURES or not is_compiling()
-
-
-def require(condition: Tensor, kind: type[Exception], message: str) -> None:
-    """Raise unless the one-element tensor is true. A traced graph checks it when it runs."""
-    if is_compiling():
-        assert_on_device(condition, message)
-    elif not condition:
-        raise kind(message)

@@ -9,7 +9,7 @@ from tests.accuracy import check, check_huge_logits, judge
 from tests.cases import CASES, CAUSAL, every_feature, random_case
 from tests.problem import Case, draw, solve
 from tests.targets import Target
-from varattn import backends
+from varattn import backends, diagnostics
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -39,7 +39,7 @@ def test_head_size_512_is_refused_by_name_and_otherwise_falls_back(target, monke
     with pytest.raises(ValueError, match="the head size is 512"):
         solve(problem, target)
     monkeypatch.setattr(backends, "kernels_for", lambda x: (target.backend,))
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(diagnostics, "warned", set())
     with pytest.warns(RuntimeWarning, match=f"'{target.backend}' cannot run: the head size is 512"):
         got = solve(problem, target._replace(backend=None))
     assert all(torch.equal(got[name], want[name]) for name in want)

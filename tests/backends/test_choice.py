@@ -15,7 +15,7 @@ from tests.problem import boundaries
 from tools.gpusim.cuda_driver import CudaDriver, attached
 from tools.gpusim.driver import StandInDriver, active
 from tools.gpusim.interpreter import interpreted
-from varattn import backends
+from varattn import backends, diagnostics
 from varattn.backends import cpu, cuda, portable
 from varattn.backends.cuda import compiler
 from varattn.backends.launch import Launch
@@ -23,7 +23,7 @@ from varattn.backends.launch import Launch
 
 @pytest.fixture(autouse=True)
 def _forgetful(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(diagnostics, "warned", set())
     yield
     cpu._extension.cache_clear()
     backends.triton._why_not_installed.cache_clear()

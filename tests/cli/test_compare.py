@@ -17,7 +17,8 @@ import transformers
 from tests.models import exercises, save_with_tokenizer
 from varattn.cli import compare as module
 from varattn.cli.compare import arms, training
-from varattn.hf import plan
+from varattn.hf.masks import plan
+from varattn.hf.masks.sequences import Cuts
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_more_steps_than_examples_go_round_again(compare):
 
 
 def test_control_documents_that_leak_make_the_curves_disagree(compare, monkeypatch):
-    monkeypatch.setattr(plan, "with_row_starts", lambda cu, *_: cu[[0, -1]])
+    monkeypatch.setattr(plan, "Cuts", lambda *cuts: Cuts(*(cu[[0, -1]] for cu in cuts)))
     code, out, _ = compare()
     assert (code, "DISAGREE" in out) == (1, True)
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import pickle
 import random
 import warnings
 from unittest import mock
@@ -25,9 +26,11 @@ from tests.models import (
     with_labels,
 )
 from tools.model_matrix import tiny as matrix
-from varattn.hf import model_table, telling
-from varattn.hf.autopack import packer
+from varattn import diagnostics
+from varattn.hf import models
+from varattn.hf import rows as moves
 from varattn.hf.autopack.layout import LEAST_SHARED, lay_out
+from varattn.hf.forward.batch import cache_in
 
 pytestmark = pytest.mark.filterwarnings("error:varattn")
 
@@ -47,21 +50,30 @@ def of_kind(maker, kind, family=matrix.CAUSAL, **changes):
 
 
 @contextlib.contextmanager
-def tokens_through(module):
+def tokens_through(linear):
+    """The rows that a Linear multiplies, in each call. A hook would keep the batch padded."""
     counts = []
-    handle = module.register_forward_hook(
-        lambda _, args, y: counts.append(args[0].shape[:-1].numel())
-    )
-    yield counts
-    handle.remove()
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.nn.functional.linear, torch.mm) and args[0].numel():
+                same = args[1].data_ptr() == linear.weight.data_ptr()
+                counts.extend([args[0].shape[:-1].numel()] * same)
+            return function(*args, **kwargs or {})
+
+    with Spy():
+        yield counts
 
 
 def tokens_in_layers(model, **batch):
-    with tokens_through(
-        next(x for x in model.modules() if isinstance(x, torch.nn.Linear))
-    ) as counts:
-        model(**batch)
-    return counts[0]
+    varattn.stats(model, reset=True)
+    model(**batch)
+    return varattn.stats(model).tokens
+
+
+def assert_close_at(slots, got, want):
+    slots = slots.bool()
+    assert_close([x[slots] for x in got], [x[slots] for x in want])
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
@@ -69,15 +81,15 @@ def tokens_in_layers(model, **batch):
 def test_the_loss_the_gradients_and_the_outputs(family, share, count):
     eager, ours = both(tiny(family, head_dim=8), share_prefixes=share)
     batch = with_labels(ROWS)
-    with tokens_through(ours.model.layers[1].mlp) as layer, tokens_through(ours.lm_head) as head:
+    with (
+        tokens_through(ours.model.layers[1].mlp.up_proj) as layer,
+        tokens_through(ours.lm_head) as head,
+    ):
         assert_close(gradients(ours, batch), gradients(eager, batch))
-    assert (layer, head) == ([count], [count])
+    assert (layer, head) == ([count], [count + (not share)])  # with a slot that the loss drops
     want, got = (model(**batch, output_hidden_states=True) for model in (eager, ours))
-    real = batch["attention_mask"][..., None]
     assert_close(got.loss, want.loss)
-    assert_close(
-        [got.logits, *got.hidden_states], [x * real for x in (want.logits, *want.hidden_states)]
-    )
+    assert_close_at(batch["attention_mask"], *([x.logits, *x.hidden_states] for x in (got, want)))
 
 
 def test_a_loss_that_the_caller_computes_from_the_logits():
@@ -107,7 +119,12 @@ def test_any_mask_labels_and_positions(family, seed):
     if seed % 2:
         batch["position_ids"] = mask.cumsum(1) - 1
     want, got = (model(**batch) for model in (eager, ours))
-    assert_close(got.logits, want.logits * (mask.bool() | predicting)[..., None])
+    before = torch.arange(32, device=DEVICE) < 31
+    assert_close_at(
+        mask.bool() | predicting | mask.roll(-1, 1).bool() & seeing & before,
+        [got.logits],
+        [want.logits],
+    )
     assert_close(
         *(torch.autograd.grad(x.loss, [*m.parameters()]) for x, m in ((got, ours), (want, eager)))
     )
@@ -118,7 +135,8 @@ def test_left_padded_rows_share_only_where_their_positions_agree():
     batch = padded(ROWS, "left")
     real, counted = batch["attention_mask"].bool(), (batch["attention_mask"].cumsum(1) - 1).clamp(0)
     for positions, count in ((None, REAL), (counted, DISTINCT)):
-        assert tokens_in_layers(ours, **batch, position_ids=positions) == count
+        # Four rows have a last pad, which predicts their first token.
+        assert tokens_in_layers(ours, **batch, position_ids=positions) == count + 4
         assert_close(*(x(**batch, position_ids=positions).logits[real] for x in (ours, eager)))
 
 
@@ -144,12 +162,13 @@ def test_each_slots_path_in_the_layout_spells_its_row(seed):
 
 
 @pytest.mark.parametrize("kept", [4, [27, 2, 19]])
-def test_logits_to_keep(kept):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_logits_to_keep(kept, mode):
     (eager, ours), batch = both(tiny("llama")), padded(ROWS)
-    real = batch["attention_mask"][:, slice(-4, None) if kept == 4 else kept, None]
+    real = batch["attention_mask"][:, slice(-4, None) if kept == 4 else kept]
     batch["logits_to_keep"] = kept if kept == 4 else tensor(kept)
-    with tokens_through(ours.lm_head) as head:
-        assert_close(ours(**batch).logits, eager(**batch).logits * real)
+    with tokens_through(ours.lm_head) as head, mode():
+        assert_close_at(real, [ours(**batch).logits], [eager(**batch).logits])
     assert head == [4 if kept == 4 else 6]
 
 
@@ -165,7 +184,7 @@ def test_tuples_and_a_backbone_by_itself():
     assert_close(*(x(**batch, return_dict=False)[0] for x in (ours, eager)))
     del batch["labels"]
     (got,), (want,) = (x.model(**batch, return_dict=False, use_cache=False) for x in (ours, eager))
-    assert_close(got, want * batch["attention_mask"][..., None])
+    assert_close_at(batch["attention_mask"], [got], [want])
 
 
 @pytest.mark.parametrize("asked", [None, False, True])
@@ -195,7 +214,7 @@ def test_dynamic_rope_follows_the_padded_length():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     eager, ours = both(tiny("llama", max_position_embeddings=16, rope_parameters=rope))
     batch = {name: torch.nn.functional.pad(x, (0, 20)) for name, x in padded(ROWS).items()}
-    assert_close(ours(**batch).logits, eager(**batch).logits * batch["attention_mask"][..., None])
+    assert_close_at(batch["attention_mask"], [ours(**batch).logits], [eager(**batch).logits])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -223,17 +242,38 @@ def test_a_reward_model_that_reads_a_masked_end_token():
     assert_close(ours(**batch).logits, eager(**batch).logits)
 
 
-def test_generation_and_cached_calls_are_untouched():
-    (eager, ours), batch = both(tiny("llama")), padded(ROWS, "left")
-    assert torch.equal(*(x.generate(**batch, max_new_tokens=4) for x in (ours, eager)))
-    assert tokens_in_layers(ours, **batch, use_cache=True) == SLOTS
-    assert ours(**batch, use_cache=True).past_key_values.get_seq_length() == 29
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_generation(side, use_cache):
+    how = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    batch = padded(ROWS, side) | how | {"use_cache": use_cache}
+    assert_close(*(x.generate(**batch).logits for x in both(tiny("llama"))))
 
 
-def test_a_cache_that_was_not_asked_for_cannot_be_missed_in_silence():
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kept", [lambda x: x, copy.copy], ids=["as it is", "copied"])
+def test_a_step_from_the_cache_with_its_gradients(family, side, kept):
+    def step(model):
+        batch = padded(ROWS, side)
+        cache = kept(cache_in(model.train()(**batch)))
+        assert (cache.get_seq_length(), type(cache)) == (29, transformers.DynamicCache)
+        mask = torch.nn.functional.pad(batch["attention_mask"], (0, 2), value=1)
+        logits = model(tensor([[5, 6]] * 5), attention_mask=mask, past_key_values=cache).logits
+        return logits, torch.autograd.grad(logits.square().mean(), [*model.parameters()])
+
+    eager, ours = both(tiny(family))
+    assert_close(step(ours), step(eager))
+    assert varattn.stats(ours).tokens < SLOTS
+
+
+def test_a_cache_is_kept_only_where_the_padded_pass_keeps_one():
     ours, batch = varattn.autopack(tiny("llama")), padded(ROWS)
-    with pytest.raises(AttributeError, match="call the model with use_cache=True"):
-        ours(batch["input_ids"][:, :1], past_key_values=ours(**batch).past_key_values)
+    with torch.no_grad():
+        assert pickle.loads(pickle.dumps(cache_in(ours(**batch)))).get_seq_length() == 29
+    assert cache_in(ours(**batch, use_cache=False)) is None
+    ours.gradient_checkpointing_enable()
+    assert cache_in(ours.train()(**batch)) is None
 
 
 @pytest.mark.parametrize("wrapped_first", [False, True])
@@ -249,7 +289,7 @@ def test_lora_and_gradient_checkpointing(wrapped_first, reentrant):
 
     steps = (wrap, varattn.autopack) if wrapped_first else (varattn.autopack, wrap)
     ours, batch = steps[1](steps[0](tiny("llama"))), with_labels(ROWS)
-    with tokens_through(ours.get_output_embeddings()) as head:
+    with tokens_through(ours.get_output_embeddings().modules_to_save.default) as head:
         assert_close(gradients(ours, batch), gradients(wrap(tiny("llama")), batch))
     assert head == [DISTINCT]
 
@@ -288,10 +328,9 @@ def test_the_same_bits_twice_and_in_inference_mode(threads):
 def test_one_wait_for_the_device():
     """The meta device has no values, so any other read raises."""
     ours, batch = varattn.autopack(tiny("gemma2", head_dim=8)), with_labels(ROWS)
-    with mock.patch.object(packer, "on_the_host", wraps=packer.on_the_host) as spy:
+    with mock.patch.object(moves, "on_the_host", wraps=moves.on_the_host) as spy:
         ours(**batch)
     values = spy.call_args.args[0]
-    values["starts"] = torch.arange(values["real"].shape[1]).expand_as(values["real"]) == 0
     read = [x.cpu().flatten().long() for x in values.values() if torch.is_tensor(x)]
     batch = {name: x.to("meta") for name, x in batch.items()}
     with mock.patch.object(torch.Tensor, "cpu", return_value=torch.cat(read)) as cpu:
@@ -303,12 +342,6 @@ def _with_adapter(config):
     return lambda: peft.get_peft_model(tiny("llama"), config)
 
 
-def _with_neftune():
-    model = tiny("llama").train()
-    model.get_input_embeddings().neftune_noise_alpha = 5.0
-    return model
-
-
 def _causal(kind, **changes):
     return lambda: of_kind(transformers.AutoModelForCausalLM, kind, **changes)
 
@@ -316,12 +349,12 @@ def _causal(kind, **changes):
 ALORA = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=PROMPT[3:5])
 PROMPTED = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
 LEFT_PADDED = {
-    "the conv layers of lfm2": (_causal("lfm2"), {}),
-    "bloom is not known": (_causal("bloom"), {}),
+    "its conv layers mix": (_causal("lfm2"), {}),
+    "bloom is not among": (_causal("bloom"), {}),
     "longer than a chunk": (_causal("llama4_text"), {}),
     "activated LoRA": (_with_adapter(ALORA), {}),
     "prompt tuning": (_with_adapter(PROMPTED), {}),
-    "NEFTune": (_with_neftune, {}),
+    "output_attentions": (_causal("llama"), {"output_attentions": True}),
     "softmax over every slot": (
         lambda: of_kind(transformers.AutoModelForQuestionAnswering, "llama"),
         {},
@@ -340,12 +373,15 @@ LEFT_PADDED = {
 @pytest.mark.parametrize("cause", LEFT_PADDED)
 def test_what_cannot_be_packed_runs_padded_with_one_warning(cause):
     build, extra = LEFT_PADDED[cause]
-    (eager, ours), batch = both(build()), {**padded(ROWS), **extra}
+    batch = {**padded(ROWS), **extra}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        eager, ours = both(build())
         _, got = (ours(**batch)[0] for _ in range(2))
-    told = [str(x.message) for x in caught if "varattn" in str(x.message)]
-    assert (len(told), cause in told[0]) == (1, True), told
+    (told,) = (x for x in caught if "varattn" in str(x.message))
+    assert (told.category, told.filename) == (varattn.PerformanceWarning, __file__)
+    ((counted, passes),) = varattn.stats(ours).padded.items()
+    assert (cause in str(told.message), cause in counted, passes) == (True, True, 2)
     real = padded(ROWS)["attention_mask"].bool()
     assert_close(got[:, -29:][real], eager(**batch)[0][:, -29:][real])
 
@@ -357,20 +393,43 @@ def test_images_run_padded():
     batch["input_ids"][0, 2:6] = config.image_token_id
     batch["token_type_ids"] = (batch["input_ids"] > 100).long()
     batch["pixel_values"] = torch.randn(1, 3, 8, 8, device=DEVICE)
-    with pytest.warns(RuntimeWarning, match="cannot place pixel_values"):
+    with pytest.warns(varattn.PerformanceWarning, match="cannot place pixel_values"):
         assert_close(ours(**batch).logits[:, :6], eager(**batch).logits[:, :6])
 
 
 def test_a_compiled_model_runs_padded(monkeypatch):
-    monkeypatch.setattr(telling, "warned", set())
+    monkeypatch.setattr(diagnostics, "warned", set())
     (eager, ours), batch = both(tiny("llama", num_hidden_layers=1)), with_labels(ROWS)
-    with pytest.warns(RuntimeWarning, match="a tracer or transform"):
+    with pytest.warns(varattn.PerformanceWarning, match="other tracers cannot read"):
         got = torch.compile(ours, backend="eager", fullgraph=True)(**batch, use_cache=False).loss
     assert_close(got, eager(**batch).loss)
+    counts = varattn.stats(ours)
+    assert (counts.passes, counts.slots, [*counts.padded.values()]) == (1, SLOTS, [1])
+
+
+def test_stats():
+    ours, batch = varattn.autopack(tiny("llama")), padded(ROWS)
+    for _ in range(2):
+        ours(**batch)
+    ours.generate(**padded(ROWS, "left"), max_new_tokens=1)
+    counts = varattn.stats(peft.get_peft_model(ours, peft.LoraConfig()), reset=True)
+    assert (counts.passes, counts.slots, counts.tokens) == (3, 3 * SLOTS, 2 * DISTINCT + SLOTS)
+    assert str(counts) == (
+        "In 3 forward passes, 435 slots came in and 273 tokens were computed (63%); 1 stayed "
+        "padded, as generate, or a call that is given a cache, keeps its rows."
+    )
+    for model in (ours, tiny("llama")):
+        assert (varattn.stats(model).passes, "no forward" in str(varattn.stats(model))) == (0, True)
+
+
+def test_a_model_that_can_never_be_packed_is_named_at_once():
+    for _ in range(2):
+        with pytest.warns(varattn.PerformanceWarning, match="BloomForCausalLM.*bloom is not"):
+            assert varattn.autopack(_causal("bloom")()).config._attn_implementation == "eager"
 
 
 def test_a_mask_that_the_config_did_not_foretell_raises(monkeypatch):
-    monkeypatch.setattr(model_table, "least_reach", lambda fields: 1000)
+    monkeypatch.setattr(models, "least_reach", lambda fields: 1000)
     with pytest.raises(NotImplementedError, match="did not foresee"):
         varattn.autopack(tiny("mistral"))(**padded(ROWS))
 

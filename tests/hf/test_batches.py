@@ -19,9 +19,9 @@ from tests.models import (
     tensor,
     tiny,
 )
-from varattn.hf import attention as integration
-from varattn.hf import batches
-from varattn.hf.describe import describe_mask
+from varattn.hf.attention import layer as integration
+from varattn.hf.forward.call import thread
+from varattn.hf.masks.interface import describe_mask
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
@@ -223,7 +223,7 @@ def test_an_interrupt_leaves_nothing_for_the_next_batch():
         ours(**batch)
     ids = batch["input_ids"]
     assert_close(ours(ids).logits, eager(ids).logits)
-    assert batches.current(1, 9) is None
+    assert thread.now.call is None
 
 
 def test_the_choice_is_not_saved_and_can_be_undone(tmp_path, kernel_calls):
@@ -244,7 +244,6 @@ def test_the_choice_is_not_saved_and_can_be_undone(tmp_path, kernel_calls):
 @pytest.mark.parametrize(
     ("extra", "kind", "words"),
     [
-        ({"output_attentions": True}, NotImplementedError, "output_attentions"),
         ({"head_mask": torch.ones(6)}, NotImplementedError, "'head_mask'"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 2])}, ValueError, "cu_seq_lens_q falls"),
         ({"cu_seq_lens_q": torch.tensor([0, 9])}, ValueError, "cu_seq_lens_q ends at 9"),
@@ -264,11 +263,6 @@ def test_boundaries_that_leave_out_the_pads_are_refused(monkeypatch):
         tiny("llama", "varattn")(
             **padded(examples([5, 9, 7])), cu_seq_lens_q=tensor([0, 5, 14, 21])
         )
-
-
-def test_attentions_asked_for_in_the_config_are_refused():
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        tiny("llama", "varattn", output_attentions=True)(tensor(examples([5])))
 
 
 def test_packed_documents_after_a_cached_prefix_are_refused():

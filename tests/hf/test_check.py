@@ -13,7 +13,7 @@ import transformers
 import varattn
 from tests import models as batches
 from tools.model_matrix import tiny
-from varattn.hf import model_table, telling
+from varattn.hf import LEAK, check_packing, models
 
 MLP = "model.layers.1.mlp"
 
@@ -42,12 +42,7 @@ def test_a_model_that_packs(kind, dtype):
     [
         ("lfm2", "varattn", "model.layers.0.conv", "carries one document's tokens"),
         ("mamba", "varattn", "backbone.layers.0.mixer", "Pad instead"),
-        (
-            "roberta",
-            "varattn",
-            "roberta.embeddings.position_embeddings",
-            "unlike the same one alone",
-        ),
+        ("bart", "varattn", "model.decoder.embed_positions", "unlike the same one alone"),
         ("llama", "sdpa", "model.layers.0.self_attn", 'set_attn_implementation("varattn")'),
     ],
 )
@@ -87,18 +82,12 @@ def test_a_wrapper_of_ones_own():
     )
 
 
-@pytest.mark.parametrize(
-    ("maker", "words"),
-    [
-        (transformers.AutoModelForSequenceClassification, "one result a row"),
-        (transformers.AutoModelForQuestionAnswering, "one span for each row"),
-        (transformers.AutoModel, "the whole row, as 'pooler_output'"),
-    ],
-)
-def test_heads_that_act_on_a_row(maker, words):
-    model = maker.from_config(tiny.tiny_config("bert", tiny.MASKED), attn_implementation="varattn")
-    report = varattn.check_packing(model)
-    assert (report.apart, words in report.why) == (False, True), report
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForQuestionAnswering", ""])
+def test_heads_that_give_a_result_for_each_document(head):
+    maker, config = getattr(transformers, f"AutoModel{head}"), tiny.tiny_config("bert", tiny.MASKED)
+    assert varattn.check_packing(maker.from_config(config, attn_implementation="varattn"))
+    if head != "ForQuestionAnswering":  # which has a value for each token in any case
+        assert not varattn.check_packing(maker.from_config(config, attn_implementation="sdpa"))
 
 
 def test_odd_models():
@@ -137,7 +126,7 @@ def with_adapter(method, trained=True, **settings):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("method", sorted(model_table.PACKING_ADAPTERS))
+@pytest.mark.parametrize("method", sorted(models.PACKING_ADAPTERS))
 def test_each_adapter_that_the_table_trusts(method, monkeypatch):
     # BOFT would compile a CUDA extension, which it can do without.
     monkeypatch.setattr("torch.utils.cpp_extension.load", mock.Mock(side_effect=RuntimeError))
@@ -157,7 +146,7 @@ def test_adapters_that_act_by_row():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_it_leaves_no_trace(fails, monkeypatch):
+def test_it_leaves_no_trace(fails):
     def draw(*_):
         random.random(), np.random.rand(), torch.rand(1)
         if fails:
@@ -174,7 +163,6 @@ def test_it_leaves_no_trace(fails, monkeypatch):
         )
         return modules, generators, [x.grad for x in model.parameters()], torch.is_grad_enabled()
 
-    monkeypatch.setattr(telling, "warned", set())
     model = build("lfm2").train()
     model.model.layers[1].eval()
     model.lm_head.register_forward_hook(draw)
@@ -183,8 +171,6 @@ def test_it_leaves_no_trace(fails, monkeypatch):
         warnings.filterwarnings("error", "varattn")
         varattn.check_packing(model)
     assert state() == before
-    with pytest.warns(RuntimeWarning, match=r"varattn\.check_packing\(model\)"):  # it is still due
-        build("lfm2")(torch.tensor([[5, 6, 7]]), position_ids=torch.tensor([[0, 1, 0]]))
 
 
 def test_a_compiled_model_compiles_nothing():
@@ -200,3 +186,94 @@ def test_a_compiled_model_compiles_nothing():
 def test_what_is_no_model_of_text(model, words):
     with pytest.raises(TypeError, match=words):
         varattn.check_packing(model)
+
+
+class Remote(transformers.PreTrainedModel):
+    """Remote code that borrows a type that we trust. Each token gets some of the one before."""
+
+    config_class = transformers.LlamaConfig
+
+    def __init__(self, share):
+        super().__init__(transformers.LlamaConfig(attn_implementation="varattn"))
+        self.embed, self.mix = torch.nn.Embedding(64, 8), Mix(share)
+        self.head = torch.nn.Linear(8, 8)
+
+    def forward(self, input_ids, position_ids=None):
+        return {"logits": self.head(self.mix(self.embed(input_ids)))}
+
+
+class Mix(torch.nn.Module):
+    def __init__(self, share):
+        super().__init__()
+        self.share, self.calls = share, 0
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen += torch.rand(())
+        return x + self.share * x.roll(1, 1)
+
+
+class TestOnTheFirstPackedBatch:
+    ids, positions = torch.tensor([[5, 6, 7]]), torch.tensor([[0, 1, 0]])
+
+    def test_a_leak_raises_every_time_and_is_named(self):
+        model = Remote(0.5)
+        model(self.ids, torch.arange(3)[None])
+        for _ in range(2):
+            with pytest.raises(NotImplementedError, match=r"mix \(Mix\) carries.*Pad instead"):
+                model(self.ids, self.positions)
+
+    @pytest.mark.filterwarnings("error")
+    def test_a_model_that_passes_runs_as_if_it_had_not_been_tested(self):
+        def run(tested):
+            torch.manual_seed(0)
+            model, seen = Remote(0).train(), []
+            if not tested:
+                setattr(model, LEAK, "")
+            model.head.register_forward_hook(lambda _, __, x: seen.append(x.shape))
+            with torch.autocast("cpu", torch.bfloat16):
+                model(self.ids, self.positions)["logits"].sum().backward()
+            gradients = [x.grad.tolist() for x in model.parameters()]
+            return seen, gradients, model.mix.calls, model.mix.seen.item(), torch.rand(1).item()
+
+        assert run(True) == run(False)
+
+    def test_it_is_tested_once(self):
+        model = Remote(0)
+        with mock.patch.object(check_packing, "_check", wraps=check_packing._check) as spy:
+            for _ in range(3):
+                model(self.ids, self.positions)
+        assert spy.call_count == 1
+
+    def test_a_forward_that_needs_more_is_cleared_through_a_wrapper(self):
+        class Needy(Remote):
+            def forward(self, input_ids, position_ids, scale):
+                return self.embed(input_ids) * scale
+
+        class Supplier(torch.nn.Module):
+            def forward(self, input_ids, position_ids=None):
+                return self.model(input_ids, position_ids, 2)
+
+        supplier = Supplier()
+        supplier.model = model = Needy(0)
+        with pytest.raises(NotImplementedError, match=r"TypeError.*check_packing\(model\)"):
+            model(self.ids, self.positions, 2)
+        assert varattn.check_packing(supplier)
+        assert model(self.ids, self.positions, 2).shape == (1, 3, 8)
+
+    def test_a_layer_of_ones_own_in_a_checked_type(self):
+        model = build("llama")
+        model.model.norm = torch.nn.Sequential(model.model.norm, Mix(0.5))
+        with pytest.raises(NotImplementedError, match=r"model.norm.1 \(Mix\)"):
+            model(self.ids, position_ids=self.positions)
+
+    def test_a_classifier_that_passes_does_not_clear_its_backbone(self):
+        config = tiny.tiny_config("mobilebert", tiny.MASKED)
+        maker = transformers.AutoModelForSequenceClassification
+        model = maker.from_config(config, attn_implementation="varattn")
+        with pytest.warns(varattn.PerformanceWarning, match="not among the checked types"):
+            assert model(self.ids, position_ids=self.positions).logits.shape == (2, 2)
+        assert varattn.check_packing(model)
+        with pytest.raises(NotImplementedError, match="embeddings"):
+            model.mobilebert(self.ids, position_ids=self.positions)

@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 from tests.models import examples, save_with_tokenizer, tensor, tiny
-from varattn.hf.attention import attention
+from varattn.hf.attention.layer import attention
 
 PROMPTS, NEW_TOKENS = examples([11, 1, 40, 3, 7]), 9
 # A batch holds too few tokens for the longest prompt, so its prefill comes in chunks.

@@ -2,17 +2,14 @@
 
 import itertools
 import random
-import warnings
-from unittest import mock
 
 import pytest
 import torch
 
 import varattn
 from tests.models import DEVICE, assert_close, examples, one_by_one, pair, tensor
-from varattn.hf import attention as integration
-from varattn.hf import batches, telling
-from varattn.hf.documents import Documents, starts_of
+from varattn.hf.attention import layer as integration
+from varattn.hf.forward import arguments, batch, documents
 
 ROWS = examples([2, 5, 1, 4])
 IDS = [list(itertools.chain(*ROWS))]
@@ -43,7 +40,7 @@ def given(*names):
 
 def lengths(ids, **how):
     ids = torch.tensor([ids])
-    starts = starts_of(Documents(position_ids=ids), torch.ones_like(ids).bool(), **how)
+    starts = documents.read_documents({"position_ids": ids}, torch.ones_like(ids).bool(), **how)[0]
     return torch.bincount(starts[0].cumsum(0) - 1).tolist()
 
 
@@ -85,9 +82,8 @@ def test_any_forms_of_random_documents_give_their_starts():
             torch.where(real, number - 1, junk),
             number * real,
         )
-        chosen = rng.sample(range(4), rng.randint(1, 4))
-        documents = Documents(*(x if i in chosen else None for i, x in enumerate(forms)))
-        assert torch.equal(starts_of(documents, real), want)
+        chosen = rng.sample(list(zip(FORMS, forms, strict=True)), rng.randint(1, 4))
+        assert torch.equal(documents.read_documents(dict(chosen), real).starts, want)
 
 
 @pytest.mark.parametrize("kind", ["mistral", "gpt2"])  # a window, and absolute positions
@@ -106,7 +102,8 @@ def test_each_form_alone_and_with_others(kind, use_cache, kernel_calls):
 def test_a_numbered_mask_with_padding(kind, may_look, dtype, monkeypatch):
     eager, ours = pair(kind, word_embed_proj_dim=48)
     if not may_look:
-        monkeypatch.setattr(telling, "peek", lambda flag: None)
+        for module in (documents, arguments):
+            monkeypatch.setattr(module, "peek", lambda flag: None)
     a, b, c, d = ROWS
     ids = tensor([[*a, *b, 0, 0], [0, *c, *d, 0, 0, 0]])
     mask = tensor([[1, 1, 2, 2, 2, 2, 2, 0, 0], [0, 1, 2, 2, 2, 2, 0, 0, 0]]).to(dtype)
@@ -190,10 +187,10 @@ def test_a_mask_of_one_number_is_only_padding():
 
 @pytest.mark.parametrize("kind", ["mistral", "gpt2"])
 def test_seq_idx_where_it_may_not_be_read(kind, kernel_calls, monkeypatch):
-    monkeypatch.setattr(batches, "_would_wait", lambda x: True)
+    monkeypatch.setattr(batch, "_would_wait", lambda x: True)
     eager, ours = pair(kind)
     assert_close(ours(tensor(IDS), **given("seq_idx")).logits[0], one_by_one(eager, ROWS))
-    assert kernel_calls.call_args.args[0].cu_q.tolist() == [0, 0, 2, 7, 8] + [12] * 10
+    assert kernel_calls.call_args.args[0].cu_q.tolist() == [0, 2, 7, 8] + [12] * 9
 
 
 def test_a_layer_that_is_called_directly_reads_them_too():
@@ -233,35 +230,9 @@ def test_compiled_what_cannot_be_right_fails_an_assertion(monkeypatch):
     monkeypatch.setattr("tests.models.DEVICE", "cpu")
     eager, ours = pair("gpt2", num_hidden_layers=1)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match="give the batch position_ids too"):
+    with pytest.raises(RuntimeError, match="Give the batch position_ids too"):
         compiled(tensor(IDS), **given("attention_mask"))
     both = given("attention_mask", "position_ids")
     assert_close(compiled(tensor(IDS), **both).logits[0], one_by_one(eager, ROWS))
     with pytest.raises(RuntimeError, match="disagree"):
         compiled(tensor(IDS), **both | {"position_ids": tensor(OTHER_FORMS["position_ids"])})
-
-
-def test_a_warning_about_a_gpus_flag_waits_for_nothing(monkeypatch):
-    monkeypatch.delenv("VARATTN_CHECK")
-    monkeypatch.setattr(telling, "warned", set())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for value in (False, True, True):
-            telling.warn_if(tensor(value), f"it is {value}")
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        telling.catch_up()
-    assert [str(x.message) for x in caught] == ["it is True"]
-
-
-def test_a_flag_is_told_once_it_has_arrived(monkeypatch):
-    flag = torch.tensor(False)
-    monkeypatch.setattr(telling, "_on_the_way", [(flag, "it came")])
-    monkeypatch.setattr(telling, "warned", set())
-    with mock.patch.object(warnings, "warn") as warn:
-        telling.catch_up()
-        assert not warn.called
-        flag.fill_(True)
-        telling.catch_up()
-        telling.catch_up()
-    assert warn.call_count == 1

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.models import DEVICE, assert_close, examples, padded, pair, tensor
 from tests.models import tiny as tiny_llm
 from tools.model_matrix import tiny
-from varattn.hf.attention import attention
+from varattn.hf.attention.layer import attention
 
 # Full attention, windows, both with a softcap, sinks, and chunks.
 KINDS = ["llama", "mistral", "gemma2", "gpt_oss", "llama4_text"]
@@ -140,3 +140,16 @@ def test_a_step_does_not_copy_the_cache(masked, extra):
         assert 0 < watch.elements < cache.numel() / 4
         cache.transpose(1, 2).flatten(0, 1)  # the control
         assert watch.elements == cache.numel()
+
+
+@pytest.mark.parametrize("shorter", [0, 1])
+def test_a_step_after_one_layers_cache_was_cut_shorter(shorter):
+    @torch.no_grad()
+    def step(attention):
+        model = tiny_llm("llama", attention)
+        cache = model(tensor(examples([12]))).past_key_values
+        layer = cache.layers[shorter]
+        layer.keys, layer.values = layer.keys[:, :, -5:], layer.values[:, :, -5:]
+        return model(tensor([[7]]), past_key_values=cache).logits
+
+    assert_close(step("varattn"), step("sdpa"))

@@ -1,6 +1,7 @@
-"""torch skips a model's last hook after Ctrl-C or a failed export. Later calls are still right."""
+"""Ctrl-C, an exception or a failed export leaves nothing behind for a later call."""
 
 import contextlib
+from unittest import mock
 
 import peft
 import pytest
@@ -9,7 +10,9 @@ import torch
 import varattn
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, gradients, padded, pair, with_labels
-from varattn.hf.batches import _forget_ended_calls
+from varattn import internals
+from varattn.hf.attention import layer
+from varattn.hf.forward.call import thread
 
 ROWS, LATER = examples([9, 4, 6]), examples([3, 9, 7], 1)
 
@@ -19,16 +22,14 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(batches, "DEVICE", "cpu")
     torch.compiler.reset()
     yield
-    _forget_ended_calls()  # or a later test that calls attention itself would find their batch
+    assert thread.now.call is None
 
 
 @contextlib.contextmanager
-def stopped_midway(model, error=KeyboardInterrupt):
-    @torch.compiler.disable
-    def stop(*_):
-        raise error
-
-    with model.model.layers[0].register_forward_hook(stop), pytest.raises(error):
+def stopped_midway(error=KeyboardInterrupt):
+    """It stops inside attention, as a hook of ours would keep autopack from packing."""
+    stop = torch.compiler.disable(mock.Mock(side_effect=error))
+    with mock.patch.object(layer, "_broadcast", stop), pytest.raises(error):
         yield
 
 
@@ -37,14 +38,14 @@ def stopped(request):
     """A model with eager attention, and the same with ours, whose last call did not end."""
     eager, ours = pair("llama", use_cache=False)
     if request.param == "exported":
-        with stopped_midway(ours, ZeroDivisionError):
+        with stopped_midway(ZeroDivisionError):
             torch.export.export(ours, (), flattened(ROWS))
     elif request.param == "autopacked":
-        with stopped_midway(ours):
+        with stopped_midway():
             varattn.autopack(ours)(**with_labels(ROWS))
     else:
         call = torch.compile(ours, backend="eager") if request.param == "compiled" else ours
-        with stopped_midway(ours):
+        with stopped_midway():
             call(**flattened(ROWS))
     return eager, ours
 
@@ -52,6 +53,13 @@ def stopped(request):
 def test_the_same_model(stopped):
     eager, ours = stopped
     assert_close(ours(**with_labels(LATER)).loss, eager(**with_labels(LATER)).loss)
+
+
+def test_its_own_head(stopped):
+    eager, ours = stopped
+    hidden = torch.randn(3, 9, 48)
+    assert_close(ours.lm_head(hidden), eager.lm_head(hidden))
+    assert not internals.hook_tables(ours.modules())
 
 
 def test_its_own_backbone(stopped):
@@ -76,14 +84,14 @@ def test_a_model_that_was_compiled_before():
     ours.compile(backend="eager", fullgraph=True)
     for _ in range(2):
         assert_close(ours(**flattened(LATER)).loss, eager(**with_labels(LATER)).loss)
-        with stopped_midway(stopped):
+        with stopped_midway():
             stopped(**with_labels(ROWS))
 
 
 def test_generating_after_training_with_adapters():
     eager, ours = pair("llama")
     wrapped = varattn.autopack(peft.get_peft_model(ours, peft.LoraConfig()))
-    with stopped_midway(ours):
+    with stopped_midway():
         wrapped(**with_labels(ROWS))
     batch = padded(LATER, side="left") | {"max_new_tokens": 4, "do_sample": False}
     assert torch.equal(wrapped.generate(**batch), eager.generate(**batch))

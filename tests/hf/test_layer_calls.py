@@ -6,7 +6,7 @@ import transformers
 
 from tests import models as batches
 from tests.models import assert_close, examples, padded
-from varattn.hf import attention as integration
+from varattn.hf.attention import layer as integration
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ from transformers import masking_utils
 
 from tests.models import DEVICE, assert_close, examples, gradients, padded, pair, tensor
 from tools.model_matrix import tiny
-from varattn.hf import attention, plan
+from varattn.hf.attention import layer as attention
+from varattn.hf.masks import plan
 
 MASKS = [
     [1] * 9 + [0] * 7,
@@ -58,7 +59,7 @@ class TestOnTheKernels:
         eager, ours = pair("mistral")
         ids, mask = tensor(examples([16] * 2)), tensor([MASKS[0], MASKS[3]])
         if not read:
-            monkeypatch.setattr(plan, "cut", None)
+            monkeypatch.setattr(plan.sequences, "cut", None)
             monkeypatch.setattr(plan, "_reads_for_free", lambda device: False)
         row = {"attention_mask": mask.view(1, 32), "cu_seq_lens_q": tensor([0, 16, 32])}
         got = ours(ids.view(1, 32), position_ids=tensor([[*range(16)] * 2]), **row).logits

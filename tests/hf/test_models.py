@@ -1,7 +1,7 @@
-"""Each family of models matches eager attention on our kernels, or is refused or warned about."""
+"""Each family of models matches eager attention on our kernels, or is refused."""
 
+import contextlib
 import copy
-import warnings
 from unittest import mock
 
 import pytest
@@ -10,25 +10,26 @@ import transformers
 
 from tests import models as batches
 from tools.model_matrix import checks, tiny
-from varattn.hf import attention, model_table, telling
-from varattn.hf import batches as watching
-from varattn.hf.model_table import PACKING_TYPES
+from varattn.hf import models
+from varattn.hf.attention import layer as attention
+from varattn.hf.forward import arguments, wrapper
+from varattn.hf.models import PACKING_TYPES
 
 NAMED = """llama mistral mixtral granite dbrx falcon gemma gemma2 olmo phi phi3 qwen2 qwen2_moe
-    stablelm starcoder2 qwen3 gemma3_text gemma3 gpt_oss deepseek_v3 llama4_text bert modernbert"""
+    stablelm starcoder2 qwen3 gemma3_text gemma3 gpt_oss deepseek_v3 llama4_text bert modernbert
+    roberta"""
 # These drop the position ids, or the boundaries, on the way to attention.
 FORGETFUL = "ctrl gpt_bigcode persimmon whisper nemotron qwen2_vl"
 FAMILIES = {
-    **dict.fromkeys(["bert", "modernbert", "esm"], tiny.MASKED),
+    **dict.fromkeys(["bert", "modernbert", "esm", "roberta"], tiny.MASKED),
     "qwen2_vl": tiny.IMAGE_TEXT,
 }
 ROWS = batches.examples([13, 4, 1, 9])
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu_and_not_yet_warned(monkeypatch):
+def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(batches, "DEVICE", "cpu")
-    monkeypatch.setattr(telling, "warned", set())
 
 
 def pair(kind, **changes):
@@ -123,10 +124,10 @@ def test_a_vision_tower_with_a_stray_vocabulary_ignores_the_boundaries(masked):
 def test_packing_with_images_on_three_axes_needs_four(axes):
     ours, batch = pair("qwen2_vl")[1], packed()
     ids = batch["position_ids"] if axes == 1 else batch["position_ids"].expand(axes, 1, -1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ours(batch["input_ids"], position_ids=ids, image_grid_thw=torch.ones(1, 3).long())
-    assert any("(4, batch, tokens)" in str(x.message) for x in caught) == (axes != 4)
+    refused = pytest.raises(NotImplementedError, match=r"\(4, batch, tokens\)")
+    with contextlib.nullcontext() if axes == 4 else refused:
+        got = ours(batch["input_ids"], position_ids=ids, image_grid_thw=torch.ones(1, 3).long())
+        batches.assert_close(got.logits[0], alone(ours))
 
 
 @pytest.mark.parametrize(
@@ -146,8 +147,6 @@ def test_a_head_that_reads_a_pad_gets_what_eager_gives(kind, side, embeds, kerne
         batch["inputs_embeds"] = eager.get_input_embeddings()(batch.pop("input_ids"))
     batches.assert_close(ours(**batch).logits, eager(**batch).logits)
     assert kernel_calls.called
-    with pytest.raises(NotImplementedError, match="one result a row; pad instead"):
-        ours(**packed())
 
 
 def test_clips_text_is_right_at_its_pads():
@@ -181,7 +180,7 @@ def test_an_encoder_with_a_decoder(kind):
     ours.load_state_dict(eager.state_dict())
     batch = {**batches.padded(ROWS), "decoder_input_ids": torch.randint(3, 60, (4, 13))}
     batches.assert_close(ours(**batch).logits, eager(**batch).logits)
-    with pytest.raises(NotImplementedError, match="pad instead"):
+    with pytest.raises(NotImplementedError, match="cannot pair"):
         ours(**packed(), decoder_input_ids=torch.ones(1, 3).long())
 
 
@@ -197,38 +196,47 @@ def test_a_model_that_cannot_work_says_what_to_use(kind, words):
 @pytest.mark.parametrize(
     ("kind", "changes", "words"),
     [
-        ("lfm2", {}, "the conv layers of lfm2 can carry"),
+        ("lfm2", {}, r"model.layers.0.conv \(Lfm2ShortConv\) carries"),
         ("esm", {"position_embedding_type": "absolute"}, "count over the whole row"),
-        ("mamba", {}, "mamba"),
-        ("roberta", {}, "roberta is not known"),
+        ("mamba", {}, "backbone.layers.0.mixer"),
+        ("bart", {}, "unlike the same one alone"),
         ("llama4_text", {"floor_scale": 20, "no_rope_layers": [1, 0, 1, 0]}, "row of 20 or more"),
     ],
 )
-def test_a_packed_batch_that_would_differ_is_warned_about_once(kind, changes, words):
+def test_a_packed_batch_that_would_differ_raises(kind, changes, words):
     eager, ours = pair(kind, **changes)
     batch = batches.padded(ROWS)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "varattn")
+    for _ in range(2):
         ours(**batch, position_ids=torch.arange(13) * batch["attention_mask"])
-    with pytest.warns(RuntimeWarning, match=f"{words}.*Pad instead") as caught:
-        logits = [ours(**packed()).logits[0] for _ in range(2)]
-    assert sum("varattn" in str(x.message) for x in caught) == 1
-    assert not torch.allclose(logits[0], alone(eager), atol=1e-4)  # so the warning is deserved
+        with pytest.raises(NotImplementedError, match=f"{words}.*Pad instead"):
+            ours(**packed())
+    with mock.patch.object(wrapper.refusals, "refuse_leaks"):  # so the error is deserved
+        assert not torch.allclose(ours(**packed()).logits[0], alone(eager), atol=1e-4)
 
 
-def test_remote_code_is_not_trusted_for_its_types_name():
-    class Remote(transformers.PreTrainedModel):
-        def forward(self, input_ids, position_ids):
-            return input_ids
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "stablelm", "bert"])
+@pytest.mark.parametrize("asked_by", ["call", "config"])
+def test_attention_weights(kind, asked_by):
+    eager, ours = pair(kind, **{"output_attentions": True} if asked_by == "config" else {})
+    how = {"output_attentions": True} if asked_by == "call" else {}
+    for side in ("left", "right"):
+        batch = batches.padded(ROWS, side)
+        real = batch["attention_mask"].bool()
+        got, want = (torch.stack(x(**batch, **how).attentions, 2) for x in (ours, eager))
+        batches.assert_close(*(x.movedim(3, 1)[real] for x in (got, want)))
+    got = ours(**packed(), **how).attentions[-1][0, 0]
+    each = (eager(torch.tensor([row]), **how).attentions[-1][0, 0] for row in ROWS)
+    batches.assert_close(got, torch.block_diag(*each))
 
-    model = Remote(transformers.LlamaConfig(attn_implementation="varattn"))
-    with pytest.warns(RuntimeWarning, match="llama is not known"):
-        model(*packed().values())
 
-
-def test_attention_weights_are_refused_where_the_keyword_is_dropped():
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        pair("mamba")[1](torch.tensor([ROWS[0]]), output_attentions=True)
+def test_attention_weights_of_each_step_and_under_checkpointing():
+    eager, ours = pair("stablelm", use_cache=False)
+    how = {"output_attentions": True, "return_dict_in_generate": True, "max_new_tokens": 3}
+    got, want = (x.generate(torch.tensor(ROWS[:1]), **how, use_cache=True) for x in (ours, eager))
+    batches.assert_close(got.attentions, want.attentions)
+    ours.gradient_checkpointing_enable()
+    batch = batches.with_labels(ROWS) | {"output_attentions": True}
+    batches.assert_close(*(batches.gradients(x, batch) for x in (ours, eager)))
 
 
 @pytest.mark.parametrize("kind", sorted(PACKING_TYPES & set(tiny.types_of(tiny.CAUSAL)))[::20])
@@ -237,7 +245,7 @@ def test_a_sample_of_the_support_table(kind):
 
 
 def test_control_the_support_table_finds_silent_errors(monkeypatch):
-    monkeypatch.setattr(model_table, "PACKING_TYPES", {"roberta", "ctrl"})
+    monkeypatch.setattr(arguments, "with_offset_positions", lambda call: call)
     assert checks.check_type("roberta").verdicts["packed"] == checks.WRONG
-    monkeypatch.setattr(watching, "current", lambda *_: None)
-    assert checks.check_type("ctrl").verdicts["packed"] == checks.WRONG
+    monkeypatch.setattr(models, "PACKING_TYPES", {"bart"})
+    assert checks.check_type("bart").verdicts["packed"] == checks.WRONG

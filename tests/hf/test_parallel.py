@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import peft
 import pytest
@@ -12,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 
 import varattn
 from tests import ranks
-from tests.models import assert_close, examples, flattened, tiny, with_labels
+from tests.models import assert_close, examples, flattened, gradients, tiny, with_labels
 from tools.model_matrix.tiny import MASKED, tiny_config, tiny_model
-from varattn.hf.parallel.batch import slice_of
+from varattn.hf import LEAK, models
+from varattn.hf.parallel.slices import shifted, slice_of
 
 ROWS = examples([9, 20, 1, 12, 3])  # 45 tokens, which no group here divides but for three
 
@@ -111,10 +113,32 @@ def check_a_term_beside_the_cross_entropy_keeps_its_weight():
 
 
 def check_an_encoder():
-    model = tiny_model(tiny_config("modernbert", MASKED), "varattn", MASKED)
-    batch = flattened(ROWS)
-    batch["labels"] = batch["input_ids"].masked_fill(batch["input_ids"] % 3 > 0, -100)
-    compare(model, batch, distributed.group.WORLD)
+    for kind in ("modernbert", "roberta"):
+        config = tiny_config(kind, MASKED, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        batch = flattened(ROWS)
+        batch["labels"] = batch["input_ids"].masked_fill(batch["input_ids"] % 3 > 0, -100)
+        compare(tiny_model(config, "varattn", MASKED), batch, distributed.group.WORLD)
+
+
+def check_another_label_to_ignore():
+    group, batch = distributed.group.WORLD, flattened(ROWS)
+    want, model = tiny("llama")(**with_labels(ROWS)).loss, tiny("llama")
+    batch["labels"] = batch["labels"].clamp(min=-1)
+    own = varattn.context_parallel_batch(batch, group)
+    assert_close(varattn.context_parallel(model, group)(**own, ignore_index=-1).loss, want)
+
+
+def check_an_unchecked_type_under_fsdp2_when_only_one_rank_packs():
+    mesh, eager = distributed.init_device_mesh("cpu", (4,)), tiny("llama")
+    model = tiny("llama", "varattn")
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh)
+    with mock.patch.object(models, "PACKING_TYPES", frozenset()):
+        loss = model(**(with_labels if distributed.get_rank() else flattened)(ROWS)).loss
+    loss.backward()
+    want = gradients(eager, with_labels(ROWS))
+    assert_close({name: x.grad.full_tensor() for name, x in model.named_parameters()}, want)
+    assert vars(model)[LEAK] == ""
 
 
 def check_lora_checkpointing_and_autopack():
@@ -168,26 +192,24 @@ def check_what_cannot_be_cut_raises():
     config = tiny("llama").config
     for model, cause in (
         (transformers.AutoModelForSequenceClassification.from_config(config), "one result a row"),
-        (tiny_model(tiny_config("lfm2"), "eager"), "conv layers"),
+        (tiny_model(tiny_config("lfm2"), "eager"), "conv layers mix"),
     ):
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    own_loss = tiny("llama")
+    own_loss, replaced = tiny("llama"), tiny("llama")
+    replaced.forward = lambda **batch: replaced.model(batch["input_ids"])
     own_loss.loss_function = lambda logits, labels, **_: logits.sum()
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     for model, cause in (
         (tiny("llama", rope_parameters=rope, max_position_embeddings=16), "past 16 positions"),
         (peft.get_peft_model(tiny("llama"), prompts), "prompt tuning"),
+        (replaced, "how the loss of LlamaForCausalLM divides"),
         (own_loss, "how the loss of LlamaForCausalLM divides"),
         (transformers.GPT2DoubleHeadsModel(tiny_config("gpt2")), "how the loss"),
     ):
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)(**batch)
-
-    roberta = varattn.context_parallel(tiny_model(tiny_config("roberta"), "eager"), group)
-    with pytest.raises(NotImplementedError, match="needs position_ids"):
-        roberta(**varattn.context_parallel_batch(with_labels(ROWS), group))
 
     model, ids = varattn.context_parallel(tiny("llama"), group), batch["input_ids"]
     local = torch.tensor([0, ids.shape[1]])
@@ -204,8 +226,11 @@ def check_what_cannot_be_cut_raises():
     own_batch = flattened(examples([9 + group.rank(), 39 - group.rank()]))
     with pytest.raises(ValueError, match="ranks disagree on cu_seq_lens_q"):
         model(**varattn.context_parallel_batch(own_batch, group))
-    with pytest.raises(NotImplementedError, match="not its forward"):
-        model.forward(**batch)
+    assert_close(model.forward(**batch).loss, model(**batch).loss)
+    whole = flattened(examples([48]))
+    own = by_hand(whole, group)
+    with pytest.raises(ValueError, match="leaves out a label at a cut"):
+        model(**own, shift_labels=shifted(own["labels"]))
     with pytest.raises(TypeError, match="save_pretrained"):
         pickle.dumps(model)
     with pytest.raises(NotImplementedError, match="enabled=False"):
@@ -217,12 +242,12 @@ def check_what_cannot_be_cut_raises():
     assert_close(model(ids).logits, tiny("llama")(ids).logits)
 
 
-def check_what_differs_warns():
+def check_what_is_over_the_whole_row_raises():
     group = distributed.group.WORLD
     ids = torch.ones(1, 16).long()
     batch = varattn.context_parallel_batch({"input_ids": ids, "labels": ids}, group)
     experts = tiny("mixtral", output_router_logits=True)
     encoder = transformers.AutoModel.from_config(tiny_config("bert", MASKED))
     for model, cause in ((experts, "auxiliary loss"), (encoder, "pooler_output")):
-        with pytest.warns(RuntimeWarning, match=cause):
+        with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)(**batch)

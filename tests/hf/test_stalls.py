@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 import transformers
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+import varattn
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, gradients, padded, with_labels
 from tools.gpusim.interpreter import interpreted
@@ -17,7 +17,8 @@ from tools.model_matrix import tiny
 from varattn import Plan, tracing
 from varattn.backends import BACKENDS
 from varattn.backends.launch import Launch
-from varattn.hf import model_table, telling, traced
+from varattn.hf import models
+from varattn.hf.masks import sequences
 
 PACKS = [[9, 20], [3, 4, 11], [5, 6, 7, 8, 9], [30, 2, 1, 2], [14, 3, 3], [2] * 11, [8, 25]]
 
@@ -66,7 +67,7 @@ def test_nor_does_one_with_padding_too(kind):
 def test_nor_does_comparing_every_form():
     batch = flattened(examples([9, 20]), return_flash_attn_kwargs=True, return_seq_idx=True)
     assert reads("llama", batch) == 0
-    for kind in ("llama", "roberta"):  # the second would warn
+    for kind in ("llama", "roberta"):
         assert reads(kind, {**batch, "attention_mask": batch["seq_idx"] + 1}) == 0
 
 
@@ -78,7 +79,7 @@ def test_nor_does_seq_idx_alone(kind):
 
 def test_a_padded_batch_is_read_once_more_where_positions_may_be_needed():
     rows = examples([9, 20])
-    assert [reads(kind, padded(rows)) for kind in ("gpt2", "roberta")] == [2, 1]
+    assert [reads(kind, padded(rows)) for kind in ("gpt2", "roberta")] == [2, 2]
 
 
 @pytest.mark.parametrize(("kind", "masks"), [("llama", 1), ("gemma2", 2)])
@@ -157,7 +158,7 @@ def test_training_compiles_whole_and_new_packs_compile_nothing(kind, form, check
         rows = examples(lengths)
         with (
             torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
-            mock.patch.object(traced, "cut", wraps=traced.cut) as cut,
+            mock.patch.object(sequences, "cut", wraps=sequences.cut) as cut,
         ):
             got = gradients(ours, COLLATORS[form](rows))
         assert cut.call_count == (
@@ -208,22 +209,22 @@ def test_a_model_with_chunks_that_drops_position_ids(boundaries):
     assert_close(compile_whole(ours, "eager")(**batch).logits[0], batches.one_by_one(eager, rows))
 
 
-def test_bad_boundaries_and_doubtful_models_are_told_under_compile(monkeypatch):
+def test_bad_boundaries_and_doubtful_models_raise_under_compile(monkeypatch):
     model = compile_whole(pair("llama", num_hidden_layers=1)[1], "eager")
-    monkeypatch.setattr(model_table, "PACKING_TYPES", frozenset())
-    monkeypatch.setattr(telling, "warned", set())
+    monkeypatch.setattr(models, "PACKING_TYPES", frozenset())
     ids = torch.tensor(examples([5]))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "varattn")
-        model(ids, cu_seq_lens_q=torch.tensor([0, 5, 5]))
-    with pytest.warns(RuntimeWarning, match="Pad instead"):
+    model(ids, cu_seq_lens_q=torch.tensor([0, 5, 5]))
+    with pytest.raises(RuntimeError, match=r"Call varattn.check_packing\(model\)"):
         model(ids, cu_seq_lens_q=torch.tensor([0, 2, 5]))
+    assert varattn.check_packing(model)
+    got = model(ids, cu_seq_lens_q=torch.tensor([0, 2, 5])).logits
+    assert_close(got[:, 2:], model(ids[:, 2:]).logits)
     with pytest.raises(ValueError, match="falls"):
         model(ids, cu_seq_lens_q=torch.tensor([0, 4, 2]))
 
 
 def test_a_compiled_backbone_that_drops_position_ids():
-    """Its hooks are compiled apart from its forward, so what they note must outlive a graph."""
+    """Its layers get the boundaries only from the record of the call."""
     eager, ours = (model.base_model for model in pair("gpt_bigcode", n_layer=1))
     rows = examples([9, 20])
     batch = {name: x for name, x in flattened(rows).items() if name != "labels"}
@@ -249,7 +250,7 @@ def test_generation_with_a_static_cache_compiles_whole():
             cache.reset()
             with (
                 torch.compiler.set_stance("default" if number < 2 else "fail_on_recompile"),
-                mock.patch.object(traced, "cut", wraps=traced.cut) as cut,
+                mock.patch.object(sequences, "cut", wraps=sequences.cut) as cut,
             ):
                 tokens.append(model.generate(**batch, past_key_values=cache, max_new_tokens=6))
         assert torch.equal(*tokens)

@@ -8,8 +8,17 @@ import transformers
 import trl
 
 import varattn
-from tests.models import examples, exercises, flattened, gradients, save_with_tokenizer, with_labels
-from varattn.hf import telling
+from tests.models import (
+    assert_close,
+    examples,
+    exercises,
+    flattened,
+    gradients,
+    padded,
+    save_with_tokenizer,
+    tiny,
+    with_labels,
+)
 
 SETTINGS = {
     **{"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 4},
@@ -110,13 +119,37 @@ def test_sft_without_padding(folder, completion_only, kernel_calls):
 
 @pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
 @pytest.mark.parametrize("eval_packing", [False, True])
-def test_sft_with_packing(folder, strategy, eval_packing, monkeypatch):
-    monkeypatch.setattr(telling, "warned", set())
+def test_sft_with_packing(folder, strategy, eval_packing):
     how = {"packing": True, "packing_strategy": strategy, "eval_packing": eval_packing}
     how |= {"max_length": 64, "pad_to_multiple_of": 16}
     want = outcome(unpacked(sft(folder, "eager", **how)))
     assert_same(outcome(sft(folder, "varattn", **how)), want)
-    assert telling.warned == set()
+
+
+@pytest.mark.parametrize("own_loss", ["smoothed", "function"])
+def test_a_loss_that_trainer_works_out_itself(folder, own_loss):
+    def function(outputs, labels, num_items_in_batch=None):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten())
+
+    def loss(model, batch, **how):
+        smoothing = {"label_smoothing_factor": 0.1 * (own_loss == "smoothed")}
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **smoothing)
+        chosen = function if own_loss == "function" else None
+        trainer = transformers.Trainer(model, arguments, compute_loss_func=chosen)
+        return trainer.compute_loss(model, dict(batch), **how)
+
+    rows, sdpa = examples([9, 4, 6]), tiny("llama", "sdpa")
+    ours, packed = varattn.autopack(tiny("llama")), flattened(rows)
+    for side in ("left", "right"):  # every pad is scored too
+        batch = padded(rows, side) | {"labels": padded(rows, side)["input_ids"]}
+        batch["labels"][2, batch["attention_mask"][2] == 0] = -100
+        assert_close(loss(ours, batch), loss(sdpa, batch))
+    assert varattn.stats(ours).tokens < varattn.stats(ours).slots
+    packed["labels"] = packed["input_ids"]
+    assert_close(loss(ours, packed), loss(sdpa, with_labels(rows)))
+    with pytest.raises(ValueError, match="num_items_in_batch counts those"):
+        loss(ours, packed, num_items_in_batch=18)
 
 
 def test_control_documents_that_leak_change_the_outcome(folder):

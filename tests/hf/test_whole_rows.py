@@ -1,30 +1,30 @@
-"""What acts on a whole row is right for each document, or is told once with its cure."""
+"""What acts on a whole row is right for each document, or raises with what to change."""
 
-import contextlib
 import copy
 import io
-import warnings
+import types
 
 import peft
 import pytest
 import torch
 import transformers
 from torch.distributed.tensor.experimental import context_parallel
-from transformers.integrations.neftune import activate_neftune, deactivate_neftune
+from torch.nn.functional import cross_entropy
+from transformers.integrations.neftune import activate_neftune
 
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, in_one_form, padded, pair, with_labels
 from tests.targets import one_process
 from tools.model_matrix import tiny
-from varattn.hf import telling
+
+pytestmark = pytest.mark.filterwarnings("error:varattn")
 
 ROWS = examples([9, 4, 6])
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu_and_not_yet_warned(monkeypatch):
+def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(batches, "DEVICE", "cpu")
-    monkeypatch.setattr(telling, "warned", set())
     torch.compiler.reset()
 
 
@@ -37,29 +37,17 @@ each_form = pytest.mark.parametrize(
 )
 
 
-@contextlib.contextmanager
-def told(*words):
-    """Expects one of our warnings, with these words; or with no words, none."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    ours = [str(x.message) for x in caught if str(x.message).startswith("varattn")]
-    assert len(ours) == bool(words), ours
-    assert all(word in ours[0] for word in words), ours
-
-
-def quiet_padded_and_told_once_packed(model, form, *words, **how):
-    with told():
-        model(**padded(ROWS), position_ids=torch.arange(9)[None], **how)
-    with told(*words):
-        for _ in range(2):
-            model(**packed(form), **how)
+def runs_padded_and_is_refused_packed(model, form, words):
+    model(**padded(ROWS), position_ids=torch.arange(9)[None])
+    for _ in range(2):
+        with pytest.raises(NotImplementedError, match=f"{words}.*Pad instead"):
+            model(**packed(form))
 
 
 def build(kind, base="bert", attention="varattn"):
-    family = tiny.MASKED if base == "bert" else tiny.CAUSAL
+    family = tiny.CAUSAL if base in ("llama", "gpt2") else tiny.MASKED
     config = tiny.tiny_config(
-        base, family, num_hidden_layers=1, pad_token_id=0, initializer_range=0.2
+        base, family, num_hidden_layers=1, layer_types=None, pad_token_id=0, initializer_range=0.2
     )
     config._attn_implementation = attention
     torch.manual_seed(0)
@@ -95,6 +83,16 @@ class EachForSequenceClassification(transformers.LlamaForSequenceClassification)
         return self.score(hidden[position_ids.roll(-1, 1) == 0])
 
 
+def twins(kind, base):
+    return [build(kind, base, name) for name in ("eager", "varattn")]
+
+
+def with_gradients(model, output):
+    return output.loss, torch.autograd.grad(
+        output.loss, [*model.parameters()], materialize_grads=True
+    )
+
+
 class TestHeads:
     @each_form
     @pytest.mark.parametrize(
@@ -102,83 +100,118 @@ class TestHeads:
         [
             (Reward, "llama"),
             (Generic, "llama"),
+            (transformers.GPT2ForSequenceClassification, "gpt2"),
             (transformers.BertForNextSentencePrediction, "bert"),
+            (transformers.RobertaForSequenceClassification, "roberta"),
+            (transformers.ModernBertForSequenceClassification, "modernbert"),
         ],
     )
-    def test_one_result_a_row_is_refused(self, kind, base, form):
-        model = build(kind, base)
-        assert model(**padded(ROWS)).logits.shape == (3, 2)
-        with pytest.raises(NotImplementedError, match="one result a row; pad instead"):
-            model(**packed(form))
+    def test_one_result_for_each_document(self, kind, base, form, kernel_calls):
+        (eager, ours), labels = twins(kind, base), torch.tensor([1, 0, 1])
+        eager.loss_type = ours.loss_type = (
+            "ForSequenceClassification"  # or the class's name decides
+        )
+        got, want = ours(**packed(form), labels=labels), eager(**padded(ROWS), labels=labels)
+        assert_close(got.logits, want.logits)
+        assert_close(with_gradients(ours, got), with_gradients(eager, want))
+        assert len(kernel_calls.call_args.args[0].q) < 27  # the layers still ran packed
 
-    def test_multiple_choice_is_refused(self):
-        with pytest.raises(NotImplementedError, match="one result a row"):
-            build(transformers.BertForMultipleChoice)(
-                **{n: x.expand(1, 2, -1) for n, x in packed().items()}
-            )
+    def test_several_rows_with_pads_and_lora(self):
+        settings = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+        eager, ours = (
+            torch.manual_seed(0) and peft.get_peft_model(x, settings)
+            for x in twins(Reward, "llama")
+        )
+        a, b, c = ROWS
+        ids = torch.tensor([[0, *a, *b], [*c, *[0] * 8]])
+        numbers = torch.tensor([[0] + [1] * 9 + [2] * 4, [1] * 6 + [0] * 8])
+        positions = torch.tensor([[0, *range(9), *range(4)], [*range(6), *[0] * 8]])
+        for how in ({"attention_mask": numbers}, {"position_ids": positions}):
+            assert_close(ours(ids, **how).logits, eager(**padded(ROWS)).logits)
+
+    def test_labels_must_match_the_documents(self):
+        with pytest.raises(ValueError, match="each of this batch's 3 documents"):
+            build(Reward, "llama")(**flattened(ROWS))
 
     @each_form
-    @pytest.mark.parametrize(
-        ("kind", "base", "words"),
-        [
-            (transformers.BertModel, "bert", "its pooler_output has one result for each row"),
-            (transformers.BertForPreTraining, "bert", "its seq_relationship_logits has one"),
-            (transformers.BertForQuestionAnswering, "bert", "one span for each row"),
-            (transformers.LlamaForQuestionAnswering, "llama", "one span for each row"),
-            (Scorer, "llama", "its reward has one result for each row"),
-        ],
-    )
-    def test_other_results_for_a_whole_row_are_told(self, kind, base, words, form):
-        quiet_padded_and_told_once_packed(build(kind, base), form, words, "Pad instead")
+    @pytest.mark.parametrize("base", ["bert", "llama"])
+    def test_question_answering(self, base, form):
+        eager, ours = twins(getattr(transformers, f"{base.title()}ForQuestionAnswering"), base)
+        spans = {
+            "start_positions": torch.tensor([2, 0, 3]),
+            "end_positions": torch.tensor([8, 1, 3]),
+        }
+        got, want = ours(**packed(form), **spans), eager(**padded(ROWS), **spans)
+        assert_close([got.loss, got.start_logits], [want.loss, want.start_logits])
 
-    @pytest.mark.parametrize(
-        ("result", "words"),
-        [
-            (lambda logits: logits[:, None], ["its output has one result"]),
-            (lambda logits: logits.sum(), ["its output has one result"]),
-            (lambda logits: logits.new_zeros(1, 18), []),  # one for each next token
-        ],
-    )
-    def test_a_classifier_with_a_forward_of_its_own(self, result, words):
+    @each_form
+    @pytest.mark.parametrize("base", ["bert", "albert", "roberta"])
+    @pytest.mark.parametrize("named", [False, True])
+    def test_a_pooler(self, base, form, named):
+        eager, ours = twins(getattr(transformers, f"{base.title()}Model"), base)
+        got, want = ours(**packed(form), return_dict=named), eager(**padded(ROWS))
+        assert_close(got[:2], (want[0][padded(ROWS)["input_ids"] > 0][None], want[1]))
+
+    def test_a_head_over_a_pooler_and_over_tokens(self):
+        eager, ours = twins(transformers.BertForPreTraining, "bert")
+        got, want = ours(**packed()), eager(**padded(ROWS))
+        assert_close(got.seq_relationship_logits, want.seq_relationship_logits)
+
+    def test_what_cannot_be_laid_out_as_rows(self):
+        choices = {n: x.expand(1, 2, -1) for n, x in packed().items()}
+        with pytest.raises(NotImplementedError, match="multiple choice"):
+            build(transformers.BertForMultipleChoice)(**choices)
+        model, batch = build(Reward, "llama"), packed()
+        with pytest.raises(NotImplementedError, match="in place of inputs_embeds"):
+            model(inputs_embeds=model.model.embed_tokens(batch.pop("input_ids")), **batch)
+        with pytest.raises(NotImplementedError, match="its mc_logits has one result"):
+            build(transformers.GPT2DoubleHeadsModel, "gpt2")(**packed())
+
+    @each_form
+    def test_a_head_of_ones_own_that_gives_one_result_a_row(self, form):
+        runs_padded_and_is_refused_packed(build(Scorer, "llama"), form, "one result for")
+
+    def test_one_that_the_test_cannot_run_is_judged_by_its_output(self):
+        class Needy(Scorer):
+            def forward(self, scale, **kwargs):
+                return super().forward(**kwargs)["reward"] * scale
+
+        with pytest.raises(NotImplementedError, match="one result for"):
+            build(Needy, "llama")(2, **packed())
+
+    def test_a_classifier_that_calls_its_base_class(self):
         class Own(transformers.LlamaForSequenceClassification):
             def forward(self, *args, **kwargs):
-                return result(super().forward(*args, **kwargs).logits)
+                return super().forward(*args, **kwargs).logits * 2
 
-        with told(*words):
-            build(Own, "llama")(packed()["input_ids"], position_ids=packed()["position_ids"])
+        eager, ours = twins(Own, "llama")
+        ids, positions = packed().values()
+        assert_close(ours(ids, position_ids=positions), eager(**padded(ROWS)))
 
-    def test_a_row_as_long_as_the_model_is_wide(self):
+    def test_an_export_does_not_tie_a_rows_length_to_the_models_width(self):
         model = build(transformers.BertModel)
-        with told("pooler_output"):
-            model(**packed(rows=examples([60, 4])))
         length = {1: torch.export.Dim("length", max=99)}
         shapes = {"input_ids": length, "attention_mask": length}
-        exported, batch = (
-            torch.export.export(model, (), padded(ROWS), dynamic_shapes=shapes),
-            padded(examples([64, 3, 9])),
-        )
+        exported = torch.export.export(model, (), padded(ROWS), dynamic_shapes=shapes)
+        batch = padded(examples([64, 3, 9]))
         assert_close(exported.module()(**batch).pooler_output, model(**batch).pooler_output)
 
     def test_one_document_a_row_is_not_packed(self):
-        model, ids = (
-            build(transformers.BertForNextSentencePrediction),
-            torch.tensor(examples([5, 5])),
-        )
+        model, ids = build(Reward, "llama"), torch.tensor(examples([5, 5]))
         assert_close(model(ids, cu_seq_lens_q=torch.tensor([0, 5, 10])).logits, model(ids).logits)
 
-    def test_in_a_tuple_too(self):
-        model = build(transformers.BertModel)
-        quiet_padded_and_told_once_packed(model, "seq_idx", "its output 1 has", return_dict=False)
-
-    def test_under_compile_too(self):
-        model = torch.compile(build(transformers.BertModel), backend="aot_eager", fullgraph=True)
-        quiet_padded_and_told_once_packed(model, "position_ids", "pooler_output")
+    @pytest.mark.parametrize(
+        "kind", [transformers.BertModel, transformers.BertForNextSentencePrediction]
+    )
+    def test_under_compile_they_raise(self, kind):
+        model = torch.compile(build(kind), backend="aot_eager", fullgraph=True)
+        model(**padded(ROWS), position_ids=torch.arange(9)[None])
+        with pytest.raises(RuntimeError, match="one result for each"):
+            model(**packed())
 
     def test_a_name_decides_nothing(self):
         model = build(EachForSequenceClassification, "llama")
-        with told():
-            got = model(**packed())
-            build(transformers.BertForTokenClassification)(**packed())
+        got = model(**packed())
         assert_close(got, torch.cat([model(**packed(rows=[row])) for row in ROWS]))
 
     def test_heads_of_any_name_read_a_pad_as_eager_does(self):
@@ -193,10 +226,17 @@ class TestHeads:
             assert_close(*(list(x(**batch).values())[-1] for x in (ours, eager)))
 
 
+def fused_forward(self, input_ids, labels=None, **kwargs):
+    """As a library of fused losses has it: the class's own forward never runs."""
+    logits = self.lm_head(self.model(input_ids, **kwargs)[0])
+    loss = None if labels is None else cross_entropy(logits[0, :-1], labels[0, 1:])
+    return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+
+
 class TestLabels:
     @each_form
     @pytest.mark.parametrize(
-        "how", ["plain", "lora", "own forward", "compiled", "compiled under lora"]
+        "how", ["plain", "lora", "own forward", "compiled", "compiled under lora", "replaced"]
     )
     def test_none_crosses_a_boundary(self, form, how):
         class Own(transformers.LlamaForCausalLM):
@@ -209,15 +249,13 @@ class TestLabels:
             ours = peft.get_peft_model(ours, peft.LoraConfig(task_type="CAUSAL_LM"))
         if how == "compiled under lora":
             ours.base_model.model = torch.compile(ours.base_model.model, backend="eager")
+        if how == "replaced":
+            ours.forward = types.MethodType(fused_forward, ours)
         if how == "compiled":
             ours = torch.compile(ours, backend="eager", fullgraph=True)
         batch = packed(form)
-        with told():
-            ours(**batch, labels=flattened(ROWS)["labels"])
-        with told("ignores labels", "first label to -100"):
-            got = ours(
-                batch.pop("input_ids"), **batch, labels=(labels := packed()["input_ids"])
-            ).loss
+        labels = packed()["input_ids"]
+        got = ours(batch.pop("input_ids"), **batch, labels=labels).loss
         assert_close(got, eager(**with_labels(ROWS)).loss)
         assert torch.equal(labels, packed()["input_ids"])
 
@@ -227,24 +265,61 @@ class TestLabels:
         model = tiny.tiny_model(tiny.tiny_config(kind, family), "varattn", family)
         labels = packed()["input_ids"].roll(-1)
         out = model(**packed(), labels=labels)
-        assert_close(out.loss, torch.nn.functional.cross_entropy(out.logits[0], labels[0]))
+        assert_close(out.loss, cross_entropy(out.logits[0], labels[0]))
 
-    def test_those_of_embeddings_under_a_forward_of_ones_own_are_told(self):
+    def test_those_of_embeddings_under_a_forward_of_ones_own_raise(self):
         class Own(transformers.LlamaForCausalLM):
             def forward(self, **kwargs):
                 return super().forward(**kwargs)
 
         model, batch = build(Own, "llama"), packed()
         ids = batch.pop("input_ids")
-        with told("If this model shifts", "first label to -100"):
+        with pytest.raises(NotImplementedError, match=r"cannot tell.*label -100"):
             model(**batch, inputs_embeds=model.model.embed_tokens(ids), labels=ids)
 
-    def test_shifted_labels_that_cross_are_told(self):
-        model, batch = pair("llama")[1], flattened(ROWS)
-        with told():
-            model(**batch, shift_labels=batch["labels"].roll(-1))
-        with told("shift_labels", "-100"):
-            model(**batch, shift_labels=batch["input_ids"].roll(-1))
+    def test_shifted_labels_that_cross_are_not_scored(self):
+        (eager, ours), batch = pair("llama"), flattened(ROWS)
+        crossing = torch.nn.functional.pad(batch["input_ids"], (-1, 1), value=-100)
+        assert_close(ours(**batch, shift_labels=crossing).loss, eager(**with_labels(ROWS)).loss)
+        ends = crossing.masked_fill(batch["position_ids"].roll(-1) == 0, 0)  # an end token is meant
+        got = ours(**batch, shift_labels=ends)
+        assert_close(got.loss, cross_entropy(got.logits[0], ends[0]))
+
+    def test_a_forward_of_ones_own_whose_labels_come_shifted(self):
+        class Own(transformers.LlamaForCausalLM):
+            def forward(self, input_ids, position_ids=None, labels=None):
+                logits = self.lm_head(self.model(input_ids, position_ids=position_ids)[0])
+                return logits if labels is None else cross_entropy(logits[0], labels[0])
+
+        labels = torch.nn.functional.pad(packed()["input_ids"], (-1, 1), value=-100)
+        want = build(transformers.LlamaForCausalLM, "llama", "eager")(**with_labels(ROWS)).loss
+        assert_close(build(Own, "llama")(**packed(), labels=labels), want)
+
+    @pytest.mark.parametrize("ignored", [-100, -1])
+    def test_a_count_of_labels_must_leave_them_out(self, ignored):
+        (eager, ours), batch = pair("llama"), packed() | {"ignore_index": ignored}
+        batch["labels"], want = batch["input_ids"], eager(**with_labels(ROWS)).loss
+        assert_close(ours(**batch, num_items_in_batch=16).loss, want)
+        for count in (18, 19, torch.tensor(40)):
+            with pytest.raises(ValueError, match=r"num_items_in_batch counts those.*label -100"):
+                ours(**batch, num_items_in_batch=count)
+        batch["labels"] = batch["labels"].masked_fill(batch["position_ids"] == 0, ignored)
+        assert_close(ours(**batch, num_items_in_batch=32).loss, want / 2)
+
+
+class TestRoberta:
+    @each_form
+    @pytest.mark.parametrize("rows", [ROWS, ROWS[:1], [[5, 0, 6, 7], [8, 9, 0, 4]]])
+    def test_each_document_counts_from_after_the_pad(self, form, rows):
+        eager, ours = twins(transformers.RobertaForMaskedLM, "roberta")
+        assert_close(ours(**packed(form, rows)).logits[0], batches.one_by_one(eager, rows))
+
+    def test_its_own_positions_and_a_padded_batchs_are_kept(self):
+        (eager, ours), batch = twins(transformers.RobertaForMaskedLM, "roberta"), packed()
+        batch["position_ids"] += 1
+        assert_close(ours(**batch).logits[0], batches.one_by_one(eager, ROWS))
+        batch = padded(ROWS) | {"position_ids": torch.arange(9)[None]}
+        assert_close(ours(**batch).logits, eager(**batch).logits)
 
 
 class TestAdapters:
@@ -265,9 +340,9 @@ class TestAdapters:
         model = self.adapted(
             peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), order
         )
-        with told(), model.disable_adapter():
+        with model.disable_adapter():
             model(**packed(form))
-        quiet_padded_and_told_once_packed(model, form, "activated LoRA", "Pad instead")
+        runs_padded_and_is_refused_packed(model, form, "activated LoRA")
 
     @each_form
     @each_order
@@ -275,20 +350,19 @@ class TestAdapters:
     def test_prompt_learning(self, form, order, kind):
         model = self.adapted(kind(task_type="CAUSAL_LM", num_virtual_tokens=3), order)
         model(**padded(ROWS))
-        with pytest.raises(NotImplementedError, match=r"prompt tuning.*pad instead"):
+        with pytest.raises(NotImplementedError, match=r"prompt tuning.*Pad instead"):
             model(**packed(form))
 
     def test_an_adapter_that_a_call_names(self):
         model = self.adapted(peft.LoraConfig(task_type="CAUSAL_LM"), "chosen first")
         model.add_adapter("a", peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]))
-        with told():
-            model.eval()(**packed())
-        with told("activated LoRA"):
+        model.eval()(**packed())
+        with pytest.raises(NotImplementedError, match="activated LoRA"):
             model(**packed(), adapter_names=["a"])
 
     def test_a_method_that_is_not_known(self):
         model = self.adapted(peft.LilyConfig(target_modules=["v_proj"]), "chosen first")
-        quiet_padded_and_told_once_packed(model, "position_ids", "LILY", "check_packing")
+        runs_padded_and_is_refused_packed(model, "position_ids", "LILY")
 
     def test_lora_compiles_whole_and_can_be_saved(self):
         model = self.adapted(peft.LoraConfig(task_type="CAUSAL_LM"), "chosen first")
@@ -302,22 +376,15 @@ class TestAdapters:
             want,
         )
 
-    def test_a_model_that_never_chose_varattn_gets_no_hook(self):
-        model = peft.get_peft_model(batches.tiny("llama"), peft.LoraConfig())
-        assert not model._forward_hooks
-
 
 @each_form
-def test_neftune(form):
+def test_neftune_has_the_padded_batchs_noise(form):
     model = pair("llama")[1].train()
-    hook = activate_neftune(model, 5)
-    with told():
-        model.eval()(**packed(form))
-    quiet_padded_and_told_once_packed(model.train(), form, "NEFTune", "neftune_noise_alpha")
-    deactivate_neftune(model, hook)
-    telling.warned.clear()
-    with told():
-        model(**packed(form))
+    activate_neftune(model, 5)
+    clean = model.model.embed_tokens.weight[packed()["input_ids"]]
+    noise = model(**packed(form), output_hidden_states=True).hidden_states[0] - clean
+    assert noise.abs().max().item() == pytest.approx(5 / (9 * 48) ** 0.5, rel=0.01)
+    assert model.model.embed_tokens.neftune_noise_alpha == 5
 
 
 @each_form
@@ -333,40 +400,35 @@ def test_rope_that_depends_on_the_longest_document(form, kind):
     eager, ours = pair(
         "llama", rope_parameters=rope, max_position_embeddings=9 if kind == "dynamic" else 36
     )
-    with told():  # the row is longer than the threshold, but no document is
-        assert_close(ours(**packed(form)).logits[0], batches.one_by_one(eager, ROWS))
-        ours(**packed(form, examples([12])))
-    with told("passes 9 positions", "batches of their own"):
-        got = ours(**packed(form, [ROWS[1], *examples([10])])).logits[0, :4]
-    assert not torch.allclose(got, batches.one_by_one(eager, ROWS[1:2]), atol=1e-4)
+    batch = {
+        name: torch.nn.functional.pad(x, (0, 30)) for name, x in packed("attention_mask").items()
+    }
+    assert_close(ours(**batch).logits[0, :19], batches.one_by_one(eager, ROWS))
+    for rows in (ROWS, [ROWS[1], *examples([10])]):  # the first has no document past the threshold
+        want = eager(**padded(rows)).logits[padded(rows)["input_ids"] > 0]
+        assert_close(ours(**packed(form, rows)).logits[0], want)
 
 
-def test_generating_from_a_packed_cache_is_told():
+def test_a_step_from_a_packed_batchs_cache_raises():
     model, token = pair("llama")[1], torch.tensor([[5]])
-    with told():
-        model.generate(**padded(ROWS, "left"), max_new_tokens=3)
-        cache = model(**packed()).past_key_values
-    with told("its cache holds several documents", "one prompt a row"):
-        model(token, past_key_values=cache)
+    cache = model(**packed()).past_key_values
+    for _ in range(2):
+        with pytest.raises(NotImplementedError, match=r"holds several documents.*one prompt a row"):
+            model(token, past_key_values=cache)
+    cache = model(**packed(rows=ROWS[:1])).past_key_values
+    assert model(token, past_key_values=cache).logits.shape == (1, 1, 64)
+    with pytest.raises(NotImplementedError, match="one prompt a row"):
+        model(**packed(), logits_to_keep=1)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])  # with one kind of mask, and with two
-@pytest.mark.parametrize(
-    ("form", "how", "cause"),
-    [
-        ("position_ids", {"cache_implementation": "static"}, "last logits"),
-        ("attention_mask", {"cache_implementation": "static"}, "numbered attention_mask"),
-        ("attention_mask", {"use_cache": False}, "last logits"),
-    ],
-)
-def test_so_is_generate_on_a_packed_row(family, form, how, cause):
-    model, holed = pair(family)[1], padded(ROWS, "left")
+@pytest.mark.parametrize("form", ["position_ids", "attention_mask"])
+@pytest.mark.parametrize("how", [{}, {"cache_implementation": "static"}, {"use_cache": False}])
+def test_so_does_generate_on_a_packed_row(form, how):
+    (eager, ours), holed = pair("qwen2"), padded(ROWS, "left")
     holed["attention_mask"][0, 3:5] = 0
-    with told():
-        for batch in (padded(ROWS, "left"), holed):
-            model.generate(**batch, max_new_tokens=2, **how)
-    with told(cause, "one prompt a row"):
-        model.generate(**packed(form), max_new_tokens=1, **how)
+    assert torch.equal(*(x.generate(**holed, max_new_tokens=2, **how) for x in (ours, eager)))
+    with pytest.raises(NotImplementedError, match="one prompt a row"):
+        ours.generate(**packed(form), max_new_tokens=1, **how)
 
 
 def test_context_parallel_is_refused():
@@ -377,16 +439,3 @@ def test_context_parallel_is_refused():
         pytest.raises(NotImplementedError, match=r'context_parallel.*"sdpa"'),
     ):
         model(ids)
-
-
-@pytest.mark.parametrize("own", [False, True])
-def test_an_interrupted_call_does_not_silence_a_later_one(own):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    stopped = build(transformers.BertForMaskedLM)
-    stopped.bert = build(transformers.BertModel)  # which has a pooler
-    with stopped.cls.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        stopped(**packed())
-    with told("pooler_output"):
-        (stopped.bert if own else build(transformers.BertModel))(**packed())

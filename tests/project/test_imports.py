@@ -43,7 +43,7 @@ print(sorted(heavy & set(sys.modules)), torch.cuda.is_initialized())
         ("import varattn, transformers", "0"),
         ("from transformers import PreTrainedModel; import varattn", "0"),
         ("import torch", "1"),
-        ("import varattn.hf.batches", "1"),  # as unpickling a model may
+        ("from varattn.migrations import restore", "1"),  # as unpickling a model does
         ("from transformers import PreTrainedModel", ""),
     ],
 )

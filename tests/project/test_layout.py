@@ -13,9 +13,10 @@ RANKS |= {
     "reference": 0,
     "accuracy": 1,
     "vmap": 0,
-    "flops": 4,
+    "diagnostics": 0,
+    "flops": 5,
     "hf": 6,
-    "legacy": 7,
+    "migrations": 7,
     "cli": 7,
     "integrations": 7,
     "__init__": 8,
@@ -69,7 +70,7 @@ def test_tests_and_bench_share_only_tools(folder, others):
     [
         (PRIVATE, {"varattn/internals.py"}),
         (re.compile("is_compiling"), {"varattn/tracing.py"}),
-        (re.compile(r"\breal_k\b"), {"varattn/legacy.py", "varattn/hf"}),
+        (re.compile(r"\breal_k\b"), {"varattn/migrations.py"}),
     ],
     ids=["private APIs", "forks on tracing", "holes"],
 )

@@ -34,8 +34,9 @@ def test_it_rehearses(tmp_path):
 
 
 LEAKY_FINETUNE = """
-import runpy, varattn.hf.plan
-varattn.hf.plan.with_row_starts = lambda cu, *_: cu[[0, -1]]
+import runpy, varattn.hf.masks.plan as plan
+Cuts = plan.Cuts
+plan.Cuts = lambda *cuts: Cuts(*(cu[[0, -1]] for cu in cuts))
 runpy.run_module("bench.finetune", run_name="__main__")
 """
 

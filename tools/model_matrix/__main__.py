@@ -13,9 +13,9 @@ from pathlib import Path
 import transformers
 
 from tools.model_matrix import page, tiny
-from tools.model_matrix.checks import ERROR, OK, WARNS, WRONG, Result, check_quietly
+from tools.model_matrix.checks import ERROR, OK, WRONG, Result, check_quietly
 from varattn.cli.console import progress, table
-from varattn.hf import model_table
+from varattn.hf import models
 
 
 def check_all(jobs: list[tuple[str, str]], trusted: frozenset[str]) -> list[Result]:
@@ -29,22 +29,14 @@ def check_all(jobs: list[tuple[str, str]], trusted: frozenset[str]) -> list[Resu
 
 def packing_types(jobs: list[tuple[str, str]]) -> frozenset[str]:
     """The text types that pack rightly in every model that has them, if all are trusted."""
-    trial = check_all(
-        jobs, frozenset(transformers.CONFIG_MAPPING.keys()) | model_table.PACKING_TYPES
-    )
+    trial = check_all(jobs, frozenset(transformers.CONFIG_MAPPING.keys()) | models.PACKING_TYPES)
     passed = {result.text_kind for result in trial if result.verdicts["packed"] == OK}
-    return frozenset(
-        passed
-        - {
-            result.text_kind
-            for result in trial
-            if result.verdicts["packed"] in (WRONG, WARNS) and not result.packs
-        }
-    )
+    failed = {result.text_kind for result in trial if result.verdicts["packed"] == WRONG}
+    return frozenset(passed - failed)
 
 
 def write_types(names: frozenset[str]) -> None:
-    path = Path(model_table.__file__)
+    path = Path(models.__file__)
     before, _, rest = path.read_text().partition('_NAMES = """\n')
     lines = textwrap.fill(" ".join(sorted(names)), 100, break_on_hyphens=False)
     path.write_text(f'{before}_NAMES = """\n{lines}\n{rest[rest.index(chr(34)) :]}')
@@ -65,7 +57,7 @@ def main() -> int:
     if options.types and options.write_types:
         parser.error("--write-types needs every type; name none")
 
-    trusted = model_table.PACKING_TYPES
+    trusted = models.PACKING_TYPES
     if options.write_types:
         write_types(trusted := packing_types(jobs))
     results = check_all([job for job in jobs if job[0] in options.types] or jobs, trusted)

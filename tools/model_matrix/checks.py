@@ -16,9 +16,11 @@ import varattn
 from tools.model_matrix.tiny import CAUSAL, MASKED, tiny_config, tiny_model
 from varattn import ops
 from varattn.cli.console import first_line
-from varattn.hf import attention, model_table, telling
+from varattn.hf import models
+from varattn.hf.attention import layer
+from varattn.hf.forward.batch import cache_in
 
-OK, DENSE, WARNS, REFUSED = "ok", "dense", "warns", "refused"
+OK, DENSE, REFUSED = "ok", "dense", "refused"
 UNUSED, AS_SDPA, LEFT_PADDED = "unused", "as sdpa", "padded"
 NO_REFERENCE, ERROR, WRONG = "-", "error", "WRONG"
 CHECKS = ("plain", "padded", "packed", "autopack", "generating")
@@ -35,13 +37,12 @@ class Result(NamedTuple):
     verdicts: dict[str, str]
     note: str = ""
     text_kind: str = ""  # the type of its text tower
-    packs: bool = False  # packed batches were right, whether or not varattn warned
 
 
 def check_quietly(job: tuple[str, str], trusted: frozenset[str]) -> Result:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    with warnings.catch_warnings(), mock.patch.object(model_table, "PACKING_TYPES", trusted):
+    with warnings.catch_warnings(), mock.patch.object(models, "PACKING_TYPES", trusted):
         warnings.simplefilter("ignore")
         return check_type(*job)
 
@@ -62,42 +63,33 @@ def check_type(kind: str, family: str = CAUSAL) -> Result:
         return Result(kind, family, dict.fromkeys(names, ERROR), _told(error))
 
     found = {name: _compare(_RUNS[name], eager, ours) for name in names}
-    verdicts = {name: verdict for name, (verdict, _, _) in found.items()}
-    note = next((note for _, note, _ in found.values() if note), "")
-    return Result(
-        kind, family, verdicts, note, config.get_text_config().model_type, found["packed"][2]
-    )
+    verdicts = {name: verdict for name, (verdict, _) in found.items()}
+    note = next((note for _, note in found.values() if note), "")
+    return Result(kind, family, verdicts, note, config.get_text_config().model_type)
 
 
-def _compare(run: Callable[[Any, bool], Tensor], eager: Any, ours: Any) -> tuple[str, str, bool]:
-    """The verdict, a note, and whether the results agree."""
+def _compare(run: Callable[[Any, bool], Tensor], eager: Any, ours: Any) -> tuple[str, str]:
+    """The verdict, and a note."""
     try:
         want = run(eager, False)
     except Exception as error:
-        return NO_REFERENCE, _told(error), False
+        return NO_REFERENCE, _told(error)
     with _watched() as (caught, kernel, dense):
         try:
             got, failure = run(ours, True), None
         except Exception as error:
             got, failure = None, error
-    agrees = got is not None and agree(got, want)
-    if run is _autopack and any("leaves this batch padded" in str(x.message) for x in caught):
-        return LEFT_PADDED, "", agrees  # and so it fares as in the padded check
+    if run is _autopack and any("at the padded speed" in str(x.message) for x in caught):
+        return LEFT_PADDED, ""  # and so it fares as in the padded check
     if isinstance(failure, NotImplementedError) and "varattn" in str(failure):
-        return REFUSED, first_line(failure), False
-    if any("Pad instead of packing" in str(x.message) for x in caught):
-        return WARNS, "", agrees
+        return REFUSED, first_line(failure)
     if failure is not None:
-        return ERROR, _told(failure), False
+        return ERROR, _told(failure)
     if run is _autopack and any(len(x.args[0].q) >= _SLOTS for x in kernel.call_args_list):
-        return ERROR, "autopack left it padded, and did not say so", agrees
-    if agrees:
-        return OK if kernel.called else DENSE if dense.called else UNUSED, "", True
-    return (
-        (AS_SDPA if run is not _packed and agree(got, _with_sdpa(run, eager)) else WRONG),
-        "",
-        False,
-    )
+        return ERROR, "autopack left it padded, and did not say so"
+    if agree(got, want):
+        return OK if kernel.called else DENSE if dense.called else UNUSED, ""
+    return AS_SDPA if run is not _packed and agree(got, _with_sdpa(run, eager)) else WRONG, ""
 
 
 def _with_sdpa(run: Callable[[Any, bool], Tensor], eager: Any) -> Tensor:
@@ -116,9 +108,8 @@ def agree(got: Any, want: Tensor) -> bool:
 def _watched() -> Iterator[tuple[list[Any], Any, Any]]:
     with (
         warnings.catch_warnings(record=True) as caught,
-        mock.patch.object(telling, "warned", set()),
         mock.patch.object(ops, "attend", wraps=ops.attend) as kernel,
-        mock.patch.object(attention, "dense_attention", wraps=attention.dense_attention) as dense,
+        mock.patch.object(layer, "dense_attention", wraps=layer.dense_attention) as dense,
     ):
         warnings.simplefilter("always")
         yield caught, kernel, dense
@@ -193,6 +184,13 @@ def _autopack(model: Any, ours: bool) -> Tensor:
     output = model(**batch)
     hidden = (output.get("hidden_states") or [output.logits])[-1]
     results = [output.logits[real], hidden[..., real, :]]
+    if (cache := cache_in(output)) is not None and isinstance(cache, transformers.DynamicCache):
+        step = {
+            "attention_mask": torch.cat([real, real[:, :1] | True], 1),
+            "past_key_values": cache,
+        }
+        with torch.no_grad():
+            results.append(model(input_ids=ids[:, 10:11], **step).logits)
     weights = [x for x in model.parameters() if x.requires_grad]
     gradients = torch.autograd.grad(output.loss, weights, materialize_grads=True)
     results.append(torch.cat([x.flatten() for x in gradients]))

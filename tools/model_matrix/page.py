@@ -12,16 +12,15 @@ _METHOD = """\
 `python -m tools.model_matrix` writes this page. It builds a tiny random model of each type, in
 float32 on a CPU, and gives it text. The logits must match eager attention's to 2e-4 of the largest:
 on a plain batch, padded on each side, packed in each form (against each example alone), and at each
-step of generating from left-padded prompts. Under `autopack` so must the loss, the gradients
-and the hidden states, on rows with a shared prefix, padding and a hole. A packed batch gets a
-warning on remote code, and wherever the text model's type has not passed.
-[`check_packing`](api.md#check_packing) tests your own."""
+step of generating from left-padded prompts. Under `autopack` so must the loss, the gradients, the
+hidden states and a step from the cache, on rows with a shared prefix, padding and a hole. Remote
+code, and a type that has not passed here, is
+[tested on its first packed batch](transformers.md#models-that-we-have-not-checked)."""
 _MEANINGS = {
     checks.OK: "Matches eager, on varattn's kernels.",
     checks.DENSE: "Matches eager, on the slower dense path: the model brings its own mask or bias.",
     checks.UNUSED: "Matches eager. The model has no attention.",
     checks.AS_SDPA: "Matches `sdpa` but not eager: the model lets its pads reach real tokens.",
-    checks.WARNS: "varattn warns that documents may not stay apart. Pad instead.",
     checks.LEFT_PADDED: "`autopack` warns, and leaves the batch padded.",
     checks.REFUSED: "Raises, and says what to use.",
     checks.NO_REFERENCE: "Not checked: the tiny model does not run with eager attention either.",

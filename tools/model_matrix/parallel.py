@@ -18,7 +18,7 @@ import varattn
 from tools.model_matrix import tiny
 from tools.model_matrix.checks import ERROR, NO_REFERENCE, OK, REFUSED, WRONG, agree
 from varattn.cli.console import first_line
-from varattn.hf import model_table
+from varattn.hf import models
 
 
 def _results(model: Any, batch: dict[str, Any]) -> list[Tensor]:
@@ -37,7 +37,7 @@ def _check(kind: str, family: str, group: Any) -> tuple[str, str]:
     batch = transformers.DataCollatorWithFlattening()(rows)
     try:
         config = tiny.tiny_config(kind, family)
-        if model_table.doubt_about_autopack(config.get_text_config(), True):
+        if models.doubt_about_autopack(config.get_text_config(), True):
             return NO_REFERENCE, ""
         alone = tiny.tiny_model(config, "varattn", family)
         loss, logits, gradients = _results(alone, batch)

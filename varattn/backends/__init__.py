@@ -1,13 +1,12 @@
 """The choice of backend. Each is a module with the three functions of `Backend`."""
 
 import functools
-import warnings
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from varattn import internals
+from varattn import diagnostics, internals
 from varattn.backends import cpu, cuda, hopper, portable, triton, tuning
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Upstream, length_class
 from varattn.backends.tuning import Choice
@@ -37,7 +36,6 @@ BACKENDS: dict[str, Backend] = {
 USE_A_MEMO = (hopper,)
 
 default_name = internals.environment_variable("VARATTN_BACKEND")
-_warned: set[str] = set()
 
 
 def choose(call: Call, default: str, length: str) -> Choice:
@@ -62,13 +60,10 @@ def _by_the_table(call: Call) -> Choice:
         passed_over += f" {name!r} cannot run: {reason}."
     else:
         name = "torch"
-    if passed_over and passed_over not in _warned:
-        _warned.add(passed_over)
-        warnings.warn(
+    if passed_over:
+        diagnostics.warn_once(
             f"varattn is using its {name!r} backend, not its fastest.{passed_over} "
-            f"Choose {name!r} by name to silence this.",
-            RuntimeWarning,
-            stacklevel=2,
+            f"Choose {name!r} by name to silence this."
         )
     return Choice(name)
 

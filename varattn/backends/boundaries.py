@@ -1,11 +1,12 @@
-"""Reads sequence boundaries on the host, and refuses bad ones."""
+"""Reads sequence boundaries, and flags about them, on the host. It refuses bad ones."""
 
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from varattn import internals
+from varattn import internals, tracing
 from varattn.backends import late_errors
 from varattn.backends.call import Batch, Call
 from varattn.backends.forest import Forest, Indices
@@ -27,6 +28,29 @@ def check_without_waiting(check: Callable[..., object], *tensors: Tensor) -> Non
         check(*tensors)
     elif tensors[0].is_cuda:
         late_errors.mailbox_of(tensors[0].device).check_later(check, *tensors)
+
+
+def peek(flag: Tensor, wait: bool = False) -> bool | None:
+    """Whether the flag is true, under vmap for any example. None if that cannot be read.
+
+    A GPU's flag is read only with `wait`, as that stalls the device.
+    """
+    if not tracing.values_are_known():
+        return None
+    flag = torch.func.debug_unwrap(flag)
+    waits = wait and flag.is_cuda and not torch.cuda.is_current_stream_capturing()
+    readable = internals.has_values(flag) and (waits or may_read(flag) or not flag.is_cuda)
+    return bool(flag.any()) if readable else None
+
+
+def raise_if(flag: Tensor, kind: type[Exception], message: str, wait: bool = False) -> None:
+    """If the flag cannot be read, this is an assertion that fails when the device gets to it."""
+    known = peek(flag, wait)
+    if known:
+        raise kind(message)
+    if known is None:
+        flag = torch.func.debug_unwrap(flag).any() if tracing.under_torch_func() else flag
+        internals.assert_on_device(~flag, message)
 
 
 def checks_are_on() -> bool:

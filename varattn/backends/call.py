@@ -115,16 +115,6 @@ class Call(NamedTuple):
                 changed[name] = change(getattr(self, name))
         return self._replace(**changed)
 
-    def from_table(self, extent: Tensor) -> "Call":
-        """The call that a table op's arguments stand for. See hf/table_attention.py."""
-        count, longest_q, longest_k, is_forest = extent.tolist()
-        dropped = len(self.cu_q) - 1 - count
-        call = self.with_indices(lambda x: x[: len(x) - dropped])
-        parents, used_k = (call.used_q, call.used_k) if is_forest else (None, None)
-        return call._replace(
-            used_q=None, used_k=used_k, parents=parents, longest_q=longest_q, longest_k=longest_k
-        )
-
 
 # The tensors come first in both.
 INDEX_FIELDS: Final = 8  # written out, so that mypy knows the types in a slice

@@ -1,5 +1,6 @@
 """A call made ready: its backend is chosen and each pass prepared, so a repeat only launches."""
 
+import logging
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from varattn.backends.call import (
     length_class,
 )
 from varattn.backends.tuning import Choice
+from varattn.diagnostics import logger
 
 # Launches by all that they depend on. They hold no tensor, so plans of equal shapes share them.
 ready: dict[Hashable, "Launch"] = {}
@@ -55,7 +57,20 @@ def make_ready(key: Hashable, call: Call, default_backend: str) -> "Launch":
     choices = _chosen[kind]
     choice = choices.only or choices.by_length[length_class(call)]
     launch = ready[key] = Launch(call, choice, choices)
+    if logger.isEnabledFor(logging.DEBUG):
+        _log(call, choice)
     return launch
+
+
+def _log(call: Call, choice: Choice) -> None:
+    backend: Any = backends.BACKENDS[choice.backend]
+    tiles = "tiles that are fixed"
+    if choice.tiles is not None:
+        tiles = f"a tuning record's tiles {tuple(choice.tiles)}"
+    elif choice.backend in tuning.TILE_TYPES:
+        tiles = f"the table's tiles {tuple(backend.table_tiles(call))}"
+    shapes = f"q {tuple(call.q.shape)} and k {tuple(call.k.shape)} in {call.q.dtype}"
+    logger.debug("%s run on backend %r, with %s", shapes, choice.backend, tiles)
 
 
 def launch_for(call: Call) -> "Launch":

@@ -10,13 +10,13 @@ import hashlib
 import importlib
 import json
 import re
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from varattn import diagnostics
 from varattn.backends import cuda, hopper, triton
 from varattn.backends.call import UNBOUNDED, Call
 from varattn.backends.cuda import cache, placement, sources
@@ -80,7 +80,7 @@ def in_force(card: str) -> Entries:
     """Read once, so that a process never changes its choice."""
     found = Records.of(card)
     if found.complaint:
-        warnings.warn(found.complaint, RuntimeWarning, stacklevel=2)
+        diagnostics.warn(found.complaint)
     return found.shipped | found.own
 
 

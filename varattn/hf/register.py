@@ -1,57 +1,137 @@
-"""Importing this makes "varattn" known to transformers."""
+"""All that varattn patches in other libraries, and when.
+
+Importing this only makes the name "varattn" known, and listens for a model that chooses it.
+The rest is patched when one does.
+"""
 
 import functools
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-import torch
-from transformers import masking_utils, modeling_utils
-from transformers.generation.continuous_batching import ContinuousBatchingManager
+import transformers
+from transformers import masking_utils
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from varattn.hf import NAME, adapters, batches, screening
-from varattn.hf.attention import attention
-from varattn.hf.describe import describe_mask
+import _varattn_hook
+from varattn.hf import MARK, NAME, models
+from varattn.hf.attention.layer import attention
+from varattn.hf.masks.interface import describe_mask
 
-_check_choice = modeling_utils.PreTrainedModel.get_correct_attn_implementation
-# Older versions lack it, and their continuous batching refuses our name.
-_switch_for_batching: Any = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
+FORMAT = 3  # of what a pickled model holds
 
 
-@functools.wraps(_check_choice)
-def _check_choice_and_watch(model: Any, *args: Any, **kwargs: Any) -> str:
+def choose(model: Any) -> None:
+    """Wrap the forward of each transformers model in this one."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            setattr(part, MARK, restore(FORMAT, type(part)))
+
+
+class _Mark:
+    """A pickle does not hold the wrapper, which is on the class. Loading this puts it back."""
+
+    def __init__(self, model_class: type) -> None:
+        self._model_class = model_class
+
+    def __reduce__(self) -> Any:
+        return restore, (FORMAT, self._model_class)
+
+
+def restore(version: int, model_class: type) -> _Mark:
+    if version > FORMAT:
+        raise ValueError(f"this model was pickled by a later varattn, in format {version}; upgrade")
+    patch().wrap_forward(model_class)
+    return _Mark(model_class)
+
+
+restore.__module__ = "varattn.migrations"  # the one name of ours in a pickle, wherever this moves
+
+
+@functools.cache
+def patch() -> ModuleType:
+    """The patches for a process in which some model has chosen varattn. It gives `wrapper`."""
+    from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+    from varattn.hf.forward import wrapper
+
+    def patch_peft(module: Any) -> None:
+        """PEFT's wrapper sees a batch before an adapter has changed it."""
+        _around(module.PeftModel, "__call__", wrapper.call_module)
+        for kind in module.PeftModel.__subclasses__():
+            wrapper.wrap_forward(kind)
+
+    def patch_trainer(module: Any) -> None:
+        _around(module.Trainer, "compute_loss", wrapper.compute_loss)
+
+    _around(PreTrainedModel, "__call__", wrapper.call_module)
+    _around(transformers.GenerationMixin, "generate", wrapper.generate)
+    if hasattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn"):  # from transformers 5.17
+        _around(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_ours_for_batching)
+    _varattn_hook.when_loaded("peft.peft_model", "PeftModel", patch_peft)
+    _varattn_hook.when_loaded("transformers.trainer", "Trainer", patch_trainer)
+    return wrapper
+
+
+def _around(kind: type, name: str, ours: Callable[..., Any]) -> None:
+    """Put `ours` in a method's place. It gets their method, and then that method's arguments."""
+
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(kind, self), name)(*args, **kwargs)  # tracers patch the base class
+
+    theirs = vars(kind).get(name, inherited)
+
+    @functools.wraps(getattr(kind, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return ours(theirs, *args, **kwargs)
+
+    setattr(kind, name, method)
+
+
+def _check_choice(theirs: Any, model: Any, *args: Any, **kwargs: Any) -> str:
     """transformers calls this when a model is built or switched, and has no hook for either."""
-    choice = _check_choice(model, *args, **kwargs)
+    choice = theirs(model, *args, **kwargs)
     if choice == NAME:
-        screening.require_attention_interface(model)
-        switched = any(True for _ in model.children()) and not batches.is_watched(model)
-        for part in model.modules():
-            if isinstance(part, modeling_utils.PreTrainedModel):
-                batches.watch(part, part)
-        for wrapper in adapters.wrappers_around(model) if switched else ():
-            _watch_wrapper(wrapper, "base_model", wrapper.base_model)
+        if models.has_own_attention(model):
+            raise NotImplementedError(
+                f"{type(model).__name__} has attention code of its own and would never call "
+                'varattn; use attn_implementation="eager" for it'
+            )
+        choose(model)
     return choice
 
 
-@functools.wraps(_switch_for_batching)
-def _keep_ours_for_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def _set_by_hand(config: Any, name: Any) -> None:
+    """Some frameworks assign to `config._attn_implementation`, and tell no model of it."""
+    _setting.fset(config, name)
+    if name == NAME:
+        patch()
+
+
+def _keep_ours_for_batching(theirs: Any, manager: Any, model: Any, *args: Any, **how: Any) -> None:
     """Continuous batching would switch to flash-attn, or refuse a name that it does not know."""
     if model.config._attn_implementation != NAME:
-        _switch_for_batching(manager, model, *args, **kwargs)
+        theirs(manager, model, *args, **how)
 
 
-def _watch_wrapper(parent: Any, name: str, child: Any) -> None:
-    """torch calls this whenever a module is given a child, as a new PEFT wrapper is."""
-    if (
-        name == "base_model"
-        and child is not None
-        and isinstance(parent, adapters.wrapper_classes())
-    ):
-        model = adapters.model_in(child)
-        if model is not None and batches.is_watched(model):
-            batches.watch(parent, model)
+def _validate_all_but_our_name(theirs: Any, loader: Any) -> None:
+    """`transformers serve` checks the name against a list of its own, before any model exists."""
+    chosen = loader.attn_implementation
+    loader.attn_implementation = None if chosen == NAME else chosen
+    try:
+        theirs(loader)
+    finally:
+        loader.attn_implementation = chosen
 
 
-modeling_utils.AttentionInterface.register(NAME, attention)
+def _patch_server(module: Any) -> None:
+    loader = getattr(module, "ModelLoader", module.ModelManager)  # the second in transformers 5.17
+    _around(loader, "_validate_args", _validate_all_but_our_name)
+
+
+AttentionInterface.register(NAME, attention)
 masking_utils.AttentionMaskInterface.register(NAME, describe_mask)
-modeling_utils.PreTrainedModel.get_correct_attn_implementation = _check_choice_and_watch
-ContinuousBatchingManager.switch_to_cb_friendly_attn = _keep_ours_for_batching
-torch.nn.modules.module.register_module_module_registration_hook(_watch_wrapper)
+_around(PreTrainedModel, "get_correct_attn_implementation", _check_choice)
+_setting = transformers.PreTrainedConfig._attn_implementation
+transformers.PreTrainedConfig._attn_implementation = _setting.setter(_set_by_hand)
+_varattn_hook.when_loaded("transformers.cli.serving.model_manager", "ModelManager", _patch_server)

@@ -7,9 +7,10 @@ import contextlib
 import hashlib
 import os
 import uuid
-import warnings
 from collections.abc import Callable
 from pathlib import Path
+
+from varattn import diagnostics
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _warned = False
@@ -59,9 +60,7 @@ def _warn_once(error: Exception) -> None:
     global _warned
     if not _warned:
         _warned = True
-        warnings.warn(
+        diagnostics.warn(
             f"varattn cannot store its compiled kernels ({error}), so each process compiles them "
-            "again; set VARATTN_CACHE_DIR to a folder that you can write to",
-            RuntimeWarning,
-            stacklevel=2,
+            "again; set VARATTN_CACHE_DIR to a folder that you can write to"
         )

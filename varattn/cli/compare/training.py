@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from varattn.cli.compare.arms import ARMS, Arm, Batch, Job
 from varattn.cli.console import UsageError, default_device, first_line, progress
 from varattn.cli.pretrained import load_model
-from varattn.hf.autopack import autopack
+from varattn.hf.autopack.api import autopack
 
 
 def padded(examples: Batch) -> dict[str, Any]:

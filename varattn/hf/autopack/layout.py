@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from varattn.api.packing import boundaries_at
 from varattn.backends.forest import Indices
-from varattn.hf.sequences import Sequences, chains
-
-Marks = NDArray[np.bool_]
+from varattn.hf.masks.sequences import Cuts, chains
+from varattn.hf.rows import Marks
 
 # Every query below a shared stretch spends a tile on it, however few its tokens.
 LEAST_SHARED = 16
@@ -20,7 +19,7 @@ LEAST_SHARED = 16
 class Layout(NamedTuple):
     slots: Indices  # (N,): the slot of the flattened batch that each packed token is taken from
     tokens: Indices  # (B, T): each slot's packed token, or -1
-    sequences: Sequences
+    cuts: Cuts
     shares: bool
 
 
@@ -38,6 +37,9 @@ def lay_out(kept: Marks, real: Marks, starts: Marks, keys: list[NDArray[Any]] | 
     Those that are not `real` are hidden as keys, and `starts` marks each document's first. Rows
     share a prefix over which all `keys` agree. With none, they share nothing.
     """
+    # No real token sees a row's left pads. They go apart, so that they do not stop it sharing.
+    left_pads = kept & (real.cumsum(1) == 0) & (keys is not None)
+    kept = kept & ~left_pads
     (batch, width), lengths = kept.shape, kept.sum(1)
     columns = np.argsort(~kept, axis=1, kind="stable")  # each row's kept slots come first
     if keys is None:
@@ -54,10 +56,14 @@ def lay_out(kept: Marks, real: Marks, starts: Marks, keys: list[NDArray[Any]] | 
         firsts.append(count)
         befores.append(ordinals[rows[0], begin - 1] if begin else -1)
         count += end - begin
-    tokens, taken = np.empty_like(ordinals), np.concatenate(slots)
+    tokens, apart = np.empty_like(ordinals), np.flatnonzero(left_pads)
     np.put_along_axis(tokens, columns, ordinals, 1)
+    tokens.flat[apart] = count + np.arange(len(apart))
+    firsts += range(count, count + len(apart))
+    befores += [-1] * len(apart)
 
-    cuts, shares = starts.flatten()[taken], count < lengths.sum()
+    taken, shares = np.concatenate([*slots, apart]), count < lengths.sum()
+    cuts = starts.flatten()[taken]
     cuts[firsts] = True
     sequences = _sequences(real.flatten()[taken], cuts, firsts, befores)
     return Layout(taken, tokens, sequences, bool(shares))
@@ -90,11 +96,11 @@ def trie(keys: Indices, lengths: Indices) -> Iterator[Segment]:
             waiting += branches(first, end, reach)
 
 
-def _sequences(real: Marks, cuts: Marks, firsts: list[int], befores: list[int]) -> Sequences:
+def _sequences(real: Marks, cuts: Marks, firsts: list[int], befores: list[int]) -> Cuts:
     """The segment that starts at packed token `firsts[n]` follows token `befores[n]`, if any."""
     marks = torch.from_numpy(cuts)[None]
     if real.all() and max(befores) < 0:
-        return Sequences(cu := boundaries_at(marks), cu)
+        return Cuts(cu := boundaries_at(marks), cu)
     sequences = chains(torch.from_numpy(real)[None], marks, None, boundaries_at)
     assert sequences.parents is not None
     owners = np.searchsorted(sequences.cu_k.numpy(), [firsts, befores], side="right") - 1

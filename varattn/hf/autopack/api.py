@@ -1,0 +1,118 @@
+"""`autopack` and `stats`. Importing this loads none of transformers."""
+
+import collections
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+
+from varattn.hf import AUTOPACK, EARLIER_ATTENTION, NAME
+from varattn.hf.autopack import settings as state
+from varattn.plan.checks import require_flag
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def autopack(model: Model, *, share_prefixes: bool = True, enabled: bool = True) -> Model:
+    """Make a transformers model skip its batches' padding and repeated prompts, and return it.
+
+    It selects varattn's attention. A forward pass then runs every layer on one packed row, and
+    gives the padded model's results in the padded shapes. What cannot be packed exactly runs
+    padded, with one `PerformanceWarning`. `stats` says what was saved.
+
+    Args:
+        model: A transformers model, or a module that holds one, as PEFT's wrapper does.
+        share_prefixes: Compute only once the tokens with which several rows begin.
+        enabled: False undoes an earlier call.
+    """
+    share_prefixes = require_flag("share_prefixes", share_prefixes)
+    enabled = require_flag("enabled", enabled)
+    for found in models_in(model):
+        _turn_off(found)
+        if enabled:
+            _turn_on(found, share_prefixes)
+    return model
+
+
+def _turn_on(model: Any, share_prefixes: bool) -> None:
+    from varattn.hf import models, register
+    from varattn.hf.autopack import causes
+
+    cause = causes.of_the_model(model, models.backbone_in(model))
+    cause = cause or (
+        "it has attention code of its own" if models.has_own_attention(model) else None
+    )
+    settings = state.new(share_prefixes, models.head_of(model).name, cause)
+    if cause is not None:
+        state.warn(settings, type(model).__name__, cause)
+    else:
+        configs = {"": model.config} | {
+            x: getattr(model.config, x) for x in model.config.sub_configs
+        }
+        earlier = {name: x._attn_implementation for name, x in configs.items() if x is not None}
+        setattr(model, EARLIER_ATTENTION, earlier)
+        model.set_attn_implementation(NAME)
+    register.choose(model)
+    for part in models.parts_of(model):
+        setattr(part, AUTOPACK, settings)
+
+
+def _turn_off(model: Any) -> None:
+    for part in model.modules():
+        vars(part).pop(AUTOPACK, None)
+    earlier = vars(model).pop(EARLIER_ATTENTION, None)
+    if earlier is not None and model.config._attn_implementation == NAME:
+        model.set_attn_implementation(earlier)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What `autopack` has done with a model's forward passes. It prints as a sentence."""
+
+    passes: int
+    slots: int  # in the batches as they came, pads included
+    tokens: int  # that the layers computed
+    padded: dict[str, int]  # the number of passes that stayed padded, by their cause
+
+    def __str__(self) -> str:
+        if not self.passes:
+            return "autopack has seen no forward pass of this model."
+        causes = "".join(f"; {n:,} stayed padded, as {x}" for x, n in self.padded.items())
+        return (
+            f"In {self.passes:,} forward pass{'es' * (self.passes > 1)}, {self.slots:,} slots came "
+            f"in and {self.tokens:,} tokens were computed ({self.tokens / max(self.slots, 1):.0%})"
+            f"{causes}."
+        )
+
+
+def stats(model: torch.nn.Module, reset: bool = False) -> Stats:
+    """The counts since `autopack`, or since the last call with `reset=True`.
+
+    They are all 0 for a model that `autopack` is not on.
+    """
+    reset, total = require_flag("reset", reset), collections.Counter[str]()
+    padded = collections.Counter[str]()
+    parts = (part for found in models_in(model) for part in found.modules())
+    for settings in {id(x): x for part in parts if (x := vars(part).get(AUTOPACK))}.values():
+        state.add_traced_passes(settings)
+        total.update(settings["counts"])
+        padded.update(settings["padded"])
+        if reset:
+            settings["counts"], settings["padded"] = collections.Counter(), collections.Counter()
+    return Stats(total["passes"], total["slots"], total["tokens"], dict(padded))
+
+
+def models_in(module: Any) -> list[Any]:
+    """The outermost transformers models."""
+    from transformers import PreTrainedModel
+
+    def outermost(x: Any) -> list[Any]:
+        is_one = isinstance(x, PreTrainedModel)
+        return [x] if is_one else [model for child in x.children() for model in outermost(child)]
+
+    if not isinstance(module, torch.nn.Module) or not (found := outermost(module)):
+        raise TypeError(
+            f"model is a {type(module).__name__}; it must be a transformers model, or a module "
+            "that holds one"
+        )
+    return found

@@ -1,0 +1,143 @@
+"""Spares a language model's output head, and its loss, the pads and the repeats."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from varattn.backends.forest import Indices
+from varattn.hf import models, user_code
+from varattn.hf.autopack import causes
+from varattn.hf.autopack.plan import Packing
+from varattn.hf.forward.call import Call, Proceed, thread
+from varattn.hf.rows import fill_pads, numbered, spread, take, to_device
+from varattn.internals import hook_tables, modules_in
+
+# For a moment the logits exist both packed and padded, which a smaller saving is not worth.
+_MOST_KEPT = 7 / 8
+_PIECES = 64  # in which logits move within their tensor
+
+
+def plans_ahead(call: Call) -> bool:
+    """Whether this is a head that only hands its batch to the backbone, and then scores tokens."""
+    is_known = call.forward.upstream if _is_fused(call) else call.forward.plain
+    is_known = is_known and models.has_a_token_head(call.model)
+    return is_known and not user_code.own_hook([call.model.base_model])  # it may change the batch
+
+
+def _is_fused(call: Call) -> bool:
+    """TRL's `fused_lm_head` gives each label's log-probability, and forms no logits."""
+    others = (call.given.get(name) for name in ("shift_labels", "support_ids", "score_ids"))
+    return call.given.get("fused_lm_head") is True and all(x is None for x in others)
+
+
+def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
+    model, tokens = call.model, packing.tokens
+    outside = modules_in(model, but=model.base_model)[1:]
+    output_layer, labels = model.get_output_embeddings(), call.given.get("labels")
+    is_free = output_layer is not None and not causes.of_the_code(model, outside)
+    if is_free and isinstance(labels, Tensor) and labels.shape == tokens.shape:
+        is_whole = isinstance(packing.columns, slice) and not packing.columns.start
+        is_usual = is_whole and call.setting("return_dict")
+        if is_usual and _is_fused(call):
+            return _on_one_row(call, packing, packing.scored[:, :-1], proceed)
+        if is_usual and models.has_the_usual_loss(model) and _is_worth_it(tokens):
+            return _on_one_row(call, packing, tokens >= 0, proceed)
+
+    tokens = tokens[:, packing.columns]
+    with _logits_once(output_layer if is_free else None, tokens):
+        output = proceed(call.changed(packing=packing))
+    for x in output.values() if isinstance(output, dict) else output:
+        if isinstance(x, Tensor) and x.requires_grad and x.shape[:-1] == tokens.shape:
+            if not (is_free and _is_worth_it(tokens)):  # the head has run on the pads' filling
+                pads = to_device(tokens < 0, x.device)[..., None]
+                x.register_hook(lambda gradient, pads=pads: gradient.masked_fill(pads, 0))
+            break
+    return output
+
+
+def _is_worth_it(tokens: Indices) -> bool:
+    return 0 < len(np.unique(tokens[tokens >= 0])) <= _MOST_KEPT * tokens.size
+
+
+def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> Any:
+    """The backbone hands the head only the marked slots, as one row, and the labels match."""
+    (rows, columns), width = np.nonzero(marks), packing.tokens.shape[1]
+    slots, shifts = rows * width + columns, models.shifts_labels(call.model)
+    if not len(slots):
+        return proceed(call.changed(packing=packing))
+    ignored, changes = call.ignored_label, {}
+    # A head that shifts its labels drops its last slot and its first label, so it gets spare ones.
+    for name, shift in (("labels", int(shifts)), ("shift_labels", 0)):
+        if call.given.get(name) is not None:
+            wanted = take(pad(call.given[name], (-shift, shift), value=ignored).flatten(), slots)
+            changes[name] = pad(wanted, (shift, shifts - shift), value=ignored)[None]
+    slots = np.pad(slots, (0, int(shifts)), "edge")
+    output_layer = None if _is_fused(call) else call.model.get_output_embeddings()
+    with _logits_once(output_layer, packing.tokens.flatten()[slots][None]):
+        output = proceed(call.changed(changes, packing=packing._replace(head_slots=slots)))
+
+    if _is_fused(call):
+        by_slot = (
+            name for name, x in output.items() if getattr(x, "shape", ())[:2] == (1, len(rows))
+        )
+        padded = {name: spread(output[name][0], numbered(marks), pad=0) for name in by_slot}
+    else:  # a head may score only the labelled slots, and then has no axis for the rows
+        by_slot = output.logits.shape[:-1] == (1, len(slots))
+        padded = {"logits": spread(output.logits[0], numbered(marks))} if by_slot else {}
+    return type(output)(**{**output, **padded})
+
+
+@contextlib.contextmanager
+def _logits_once(layer: Any, tokens: Indices) -> Iterator[None]:
+    """The output layer computes each of its input's distinct tokens once, and no pad."""
+    in_place = not torch.is_grad_enabled()
+    if layer is None or not _is_worth_it(tokens) or (in_place and not _is_a_bare_linear(layer)):
+        yield
+        return
+    firsts = np.sort(np.unique(tokens, return_index=True)[1][int(tokens.min() < 0) :])
+    places = np.full(tokens.max() + 2, -1)  # its last entry serves the token -1
+    places[tokens.flat[firsts]] = np.arange(len(firsts))
+    now, distinct = thread.now, []
+
+    def pack(module: Any, args: tuple[Any, ...]) -> Any:
+        if thread.now is not now or not args or args[0].shape[:-1] != tokens.shape:
+            return None  # another thread may run the same module
+        distinct.append(take(args[0].flatten(0, 1), firsts)[None])
+        return distinct[0][:, : 0 if in_place else None], *args[1:]
+
+    def unpack(module: Any, args: Any, logits: Tensor) -> Any:
+        if thread.now is not now or not distinct:
+            return None
+        hidden = distinct.pop()[0]
+        if in_place:
+            return _in_one_tensor(module, hidden.to(logits.dtype), places[tokens])
+        return spread(logits[0], places[tokens])
+
+    with layer.register_forward_pre_hook(pack, prepend=True), layer.register_forward_hook(unpack):
+        yield
+
+
+def _is_a_bare_linear(layer: Any) -> bool:
+    is_linear = type(layer) is torch.nn.Linear and "forward" not in vars(layer)
+    return is_linear and type(layer.weight) is torch.nn.Parameter and not hook_tables([layer])
+
+
+def _in_one_tensor(layer: Any, hidden: Tensor, places: Indices) -> Tensor:
+    """With no gradient the logits are most of a pass's memory, so they are never held twice.
+
+    They are computed into the front of the padded tensor. Each then moves towards its end.
+    """
+    flat, logits = places.flatten(), hidden.new_empty(places.size, layer.out_features)
+    front = torch.mm(hidden, layer.weight.to(hidden.dtype).T, out=logits[: len(hidden)])
+    if layer.bias is not None:
+        front += layer.bias
+    step = -(-len(flat) // _PIECES)
+    for begin in reversed(range(0, len(flat), step)):
+        logits[begin : begin + step] = take(logits, flat[begin : begin + step].clip(min=0))
+    fill_pads(logits, flat)
+    return logits.unflatten(0, places.shape)

@@ -1,0 +1,75 @@
+"""What autopack keeps on a model: its settings and its counts."""
+
+import collections
+import threading
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from varattn import diagnostics, tracing
+from varattn.internals import constant_when_traced
+
+TRACED = "torch.compile, torch.func and other tracers cannot read how long the packed row is"
+_counting = threading.Lock()  # DataParallel's threads share one model's counts
+
+
+class Settings(TypedDict):
+    """The parts of a model share one. It is plain data, as pickles hold it."""
+
+    share_prefixes: bool
+    head: str  # the name of the whole model's Head, for when its backbone is called by itself
+    cause: str | None  # why no batch of this model can be packed
+    reads_pads: list[str] | None  # the sides on which a user's forward does; None until tested
+    warned: set[str]
+    counts: collections.Counter[str]  # of "passes", "slots" and "tokens"
+    padded: collections.Counter[str]  # passes, by cause
+    traced: Tensor  # passes and slots. A graph that counted in Python would compile at each pass.
+
+
+def new(share_prefixes: bool, head: str, cause: str | None) -> Settings:
+    with torch.inference_mode(False):
+        traced = torch.zeros(2, dtype=torch.int64, device="cpu")
+    return Settings(
+        share_prefixes=share_prefixes,
+        head=head,
+        cause=cause,
+        reads_pads=None,
+        warned=set(),
+        counts=collections.Counter(),
+        padded=collections.Counter(),
+        traced=traced,
+    )
+
+
+def count(settings: Settings, slots: int, tokens: int, cause: str | None = None) -> None:
+    if tracing.values_are_known():
+        with _counting:
+            settings["counts"].update(passes=1, slots=int(slots), tokens=int(tokens))
+            settings["padded"].update([] if cause is None else [cause])
+    elif not torch.compiler.is_exporting():
+        settings["traced"][0] += 1
+        settings["traced"][1] += slots
+
+
+def add_traced_passes(settings: Settings) -> None:
+    passes, slots = settings["traced"].tolist()
+    if passes:
+        settings["traced"].zero_()
+        settings["counts"].update(passes=passes, slots=slots, tokens=slots)
+        settings["padded"][settings["cause"] or TRACED] += passes
+
+
+def warn(settings: Settings, model: str, cause: str) -> None:
+    """Once for each model and cause, or under a tracer once a process."""
+    message = f"varattn leaves {model} padded, at the padded speed: {cause}."
+    if not tracing.values_are_known():
+        _warn_while_tracing(message)
+    elif cause not in settings["warned"]:
+        settings["warned"].add(cause)
+        diagnostics.warn(message)
+
+
+@constant_when_traced
+def _warn_while_tracing(message: str) -> None:
+    diagnostics.warn_once(message)

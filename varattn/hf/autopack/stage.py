@@ -1,0 +1,171 @@
+"""autopack's stage of the wrapper: packs a backbone's inputs, and gives its outputs back padded.
+
+A head of transformers' own plans for its backbone, so that `head` can spare it the pads too.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varattn import tracing
+from varattn.hf import AUTOPACK, check_packing, models, user_code
+from varattn.hf.autopack import causes, head
+from varattn.hf.autopack import settings as state
+from varattn.hf.autopack.cache import Recorder
+from varattn.hf.autopack.plan import Packing, by_slot, plan
+from varattn.hf.forward.batch import CACHES, NO_TEXT, cache_in
+from varattn.hf.forward.call import Call, Proceed, thread
+from varattn.hf.forward.documents import CU
+from varattn.hf.models import Head
+from varattn.hf.rows import spread, take
+
+_PADDED = "padded"  # a call's `packing`, once it is decided that there is none
+_CONTINUES = "generate, or a call that is given a cache, keeps its rows"
+# For a packed batch that a head needs as rows, in a model that `autopack` was never called on.
+_FOR_POOLING = state.new(False, Head.PER_ROW.name, None)
+
+
+def run(call: Call, proceed: Proceed) -> Any:
+    model, trial = call.model, thread.now.trial
+    settings = model.__dict__.get(AUTOPACK, _FOR_POOLING if call.unflattened else None)
+    packing = _decided_outside(call)
+    if packing is None and settings is not None and (trial is None or trial.autopacks):
+        packing = None if call.batch is NO_TEXT else _decide(call, settings)
+        if isinstance(packing, Packing) and packing.backbone is not model:
+            return head.run(call, packing, proceed)
+    if isinstance(packing, Packing) and call.forward.plain and models.is_backbone(model):
+        return _run_packed(call, packing, proceed)
+    return proceed(call if packing is None else call.changed(packing=packing))
+
+
+def _decided_outside(call: Call) -> Packing | str | None:
+    """What the calling model has decided for this one. A hook may call any other model."""
+    if call.outer is None or (packing := call.outer.packing) is None:
+        return None
+    owner = packing.backbone if isinstance(packing, Packing) else call.outer.model
+    is_part = call.model is call.outer.model or any(x is call.model for x in models.parts_of(owner))
+    return packing if is_part else None
+
+
+def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
+    """None leaves it to a call inside this one."""
+    model, (rows, width) = call.model, call.batch.tokens.shape[:2]
+    cause = settings["cause"]
+    if thread.now.generating or cache_in(call.given) is not None:
+        cause = cause or _CONTINUES
+    elif cause is None and not models.has_chosen_varattn(model):
+        cause = "its attention was changed after autopack; call autopack again"
+    elif not tracing.is_plain_python():
+        cause = cause or state.TRACED
+    elif cause is None:
+        if call.forward.own and settings["reads_pads"] is None and thread.now.trial is None:
+            settings["reads_pads"] = check_packing.sides_read_by(call)
+        is_backbone = call.forward.plain and models.is_backbone(model)
+        if not (head.plans_ahead(call) or is_backbone):
+            return None
+    found = cause or _plan(call, settings)
+    cause = found if isinstance(found, str) else None
+    if thread.now.trial is None:
+        tokens = found.row.tokens if isinstance(found, Packing) else rows * width
+        state.count(settings, rows * width, tokens, cause)
+        # Question answering needs its pads, so on a packed batch they cost nothing needless.
+        expected = call.unflattened and cause == causes.OVER_POSITIONS
+        if cause not in (None, _CONTINUES, settings["cause"]) and not expected:
+            state.warn(settings, type(call.callers()[-1].model).__name__, str(cause))
+    return found if isinstance(found, Packing) else _PADDED
+
+
+def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
+    backbone = models.backbone_in(call.model)
+    if backbone is None or CU in call.batch.forms:
+        return None
+    kind = Head[settings["head"]]
+    if backbone is not call.model or call.outer is not None:
+        kind = models.head_of(call.model if call.outer is None else call.outer.model)
+    if kind is Head.OVER_POSITIONS:
+        return causes.OVER_POSITIONS
+    if not user_code.passes_on(backbone.forward):
+        return "its backbone's forward has been replaced"
+    return causes.of_the_model(backbone, backbone) or plan(call, backbone, kind, settings)
+
+
+def _run_packed(call: Call, packing: Packing, proceed: Proceed) -> Any:
+    model, batch = call.model, call.batch
+    config, tokens = model.config.get_text_config(), batch.tokens
+    padded = by_slot(call, config) | {"inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens}
+    padded["attention_mask"] = (
+        batch.real if batch.mask is None else batch.mask.expand_as(batch.real)
+    )
+    changes: dict[str, Any] = {
+        name: take(x.flatten(0, 1), packing.slots)[None] for name, x in padded.items()
+    }
+    changes |= {"use_cache": False, "return_dict": True}
+    changes |= {"seq_idx": None} if "seq_idx" in call.given else {}
+    if cache_name := _cache_to_keep(call, packing):
+        changes |= {cache_name: Recorder(model.config), "use_cache": True}
+
+    with _embedding_on_padded_ids(packing, tokens):
+        output = proceed(call.changed(changes, row=packing.row, packing=packing))
+    kind, results = type(output), dict(output)
+    del output  # so that each packed result is freed once it is padded
+    packed = results["last_hidden_state"]
+    for name in results:
+        results[name] = _padded(results, name, packing)
+    if "pooler_output" in results:
+        results["pooler_output"] = models.pooled(model, results["last_hidden_state"])
+    if packing.head_slots is not None:
+        results["last_hidden_state"] = take(packed, packing.tokens.flatten()[packing.head_slots], 1)
+    return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()
+
+
+def _cache_to_keep(call: Call, packing: Packing) -> str | None:
+    """The name of its argument, if the padded pass would make a cache."""
+    asked = call.given.get("use_cache")
+    wanted = (
+        getattr(call.model.config.get_text_config(), "use_cache", 0) if asked is None else asked
+    )
+    recomputes = call.model.training and torch.is_grad_enabled()
+    if not (wanted and packing.causal) or (recomputes and call.model.is_gradient_checkpointing):
+        return None
+    return next((name for name in CACHES if name in call.forward.names), None)
+
+
+def _padded(results: dict[str, Any], name: str, packing: Packing) -> Any:
+    x, length = results[name], packing.row.tokens
+    if isinstance(x, Recorder):
+        return x.padded(packing.tokens)
+    if isinstance(x, (tuple, list)):
+        kind, items = type(x), {str(n): item for n, item in enumerate(x)}
+        x = results[name] = None
+        for n in items:
+            items[n] = _padded(items, n, packing)
+        return kind(items.values())
+    if not isinstance(x, Tensor) or name == "pooler_output":
+        return x
+    for dim in (0, 1):  # a few models stack several streams of hidden states
+        if x.shape[dim : dim + 2] == (1, length):
+            return spread(x.squeeze(dim), packing.tokens, dim)
+    # A router's logits have one axis for all the slots.
+    return spread(x, packing.tokens.flatten()) if x.shape[:1] == (length,) else x
+
+
+@contextlib.contextmanager
+def _embedding_on_padded_ids(packing: Packing, ids: Tensor) -> Iterator[None]:
+    """An embedding that is no plain lookup gets the padded ids, and its hooks see them too."""
+    now = thread.now  # another thread may run the same module
+
+    def unpack(module: Any, args: tuple[Any, ...]) -> Any:
+        return (ids.to(args[0].device), *args[1:]) if thread.now is now else None
+
+    def pack(module: Any, args: Any, vectors: Tensor) -> Any:
+        return take(vectors.flatten(0, 1), packing.slots)[None] if thread.now is now else None
+
+    with contextlib.ExitStack() as hooks:
+        if not packing.plain_embedding:
+            embedding = models.embedding_of(packing.backbone)
+            hooks.enter_context(embedding.register_forward_pre_hook(unpack, prepend=True))
+            hooks.enter_context(embedding.register_forward_hook(pack))
+        yield

@@ -1,0 +1,1 @@
+"""transformers' masks as Plans. `interface` describes a mask, and `plan` cuts it up."""

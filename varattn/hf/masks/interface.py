@@ -1,0 +1,119 @@
+"""The mask function that transformers calls, once a forward pass for each kind of mask."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from varattn import diagnostics, tracing
+from varattn.hf import models
+from varattn.hf.forward.call import thread
+from varattn.hf.masks.layers import hand_over
+from varattn.hf.masks.mask import Mask, Pattern
+from varattn.hf.masks.patterns import recognise
+
+
+def describe_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    attention_mask: Tensor | Mask | None = None,
+    device: torch.device | str = "cpu",
+    **kwargs: Any,
+) -> Tensor | Mask:
+    """Never None, which would lose the padding and a static cache's unwritten slots."""
+    if isinstance(attention_mask, Mask):  # an outer model has described it already
+        return attention_mask
+    size = (batch_size, kv_length) if attention_mask is None else tuple(attention_mask.shape)
+    if len(size) != 2 or size[0] != batch_size:
+        raise ValueError(
+            f"attention_mask has shape {size}; it must be ({batch_size}, tokens), or 4-D"
+        )
+    shape, device = (batch_size, q_length, kv_length), torch.device(device)
+    call = thread.now.call
+    if call is not None and call.continuous:  # only its pattern is read
+        return hand_over(described(*shape, device, **kwargs))
+    if q_length == 1:
+        # A step's mask is small, and a plain tensor can be an input of a CUDA graph.
+        seen = _build(*shape, attention_mask=attention_mask, device=device, **kwargs)
+        return hand_over(Mask(*shape, device, 0, None, None)) if seen is None else seen
+
+    mask = described(*shape, device, attention_mask=attention_mask, **kwargs)
+    mask.settled = thread.now.generating or (call is not None and call.row is not None)
+    has_its_batch = call is not None and call.batch.tokens.shape[:2] == (batch_size, q_length)
+    if call is not None:
+        mask.row, mask.weights = call.row, bool(call.setting("output_attentions"))
+        if has_its_batch and mask.packable and call.row is None:
+            mask.documents = call.batch.documents
+            mask.real = None if call.batch.added_mask else mask.real
+    if mask.pattern is None:
+        _fall_back(mask, kwargs.get("config"), kwargs.get("local_size"))
+    return hand_over(mask, has_its_batch)
+
+
+def described(
+    batch: int,
+    queries: int,
+    keys: int,
+    device: torch.device,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    config: Any = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> Mask:
+    real = None
+    if attention_mask is not None:
+        whole = masking_utils.prepare_padding_mask(attention_mask, keys, kv_offset)
+        real = whole[:, kv_offset : kv_offset + keys].bool()
+    build = functools.partial(
+        _build,
+        *(batch, queries, keys),
+        q_offset=q_offset + 0,  # a copy: a static cache advances this tensor in place
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )
+    mask = Mask(
+        batch, queries, keys, device, q_offset - kv_offset, recognise(mask_function), build, real
+    )
+    pattern = Pattern(right=0) if mask.pattern is None else mask.pattern
+    if pattern.chunk_origin is not None:
+        pattern.chunk_origin = pattern.chunk_origin - kv_offset
+    if pattern.images is not None:
+        pattern.images = pattern.images[:, kv_offset : kv_offset + keys]
+        if pattern.images.shape[0] != batch or pattern.images.shape[1] != keys:
+            mask.pattern = None
+    if pattern.right != 0 and not pattern.counts_slots and not pattern.chunk:
+        mask.packable = pattern.groups is not None or (
+            queries == keys and models.may_be_packed(config)
+        )
+        mask.first_query = 0  # every query sees every key, so its offset does not matter
+    return mask
+
+
+def _fall_back(mask: Mask, config: Any, local_size: int | None) -> None:
+    """Only the dense path can run a mask function that we do not know."""
+    chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    if chunked and mask.documents is not None:  # it would count chunks from the row's start
+        raise NotImplementedError(
+            "varattn cannot read this chunked mask, so it cannot start each document's chunks "
+            "afresh; pad instead of packing, or under torch.compile use torch 2.14 or newer"
+        )
+    if tracing.values_are_known():
+        diagnostics.warn_once(
+            "varattn does not know this model's mask function, so it builds the whole mask. Time "
+            "and memory then grow with the square of a row's length; keep the rows short."
+        )
+
+
+def _build(batch: int, queries: int, keys: int, **kwargs: Any) -> Any:
+    return masking_utils.sdpa_mask(batch_size=batch, q_length=queries, kv_length=keys, **kwargs)

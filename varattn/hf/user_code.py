@@ -1,0 +1,52 @@
+"""Tells a user's hooks and layers, which may act on a whole row, from those of known libraries."""
+
+import functools
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from varattn.internals import hook_tables
+
+# What these put around a forward passes the call on unchanged.
+_PASSING_ON = ("transformers.", "kernels.", "accelerate.", "torch.", "varattn.")
+# Their layers and hooks treat each token by itself. PEFT's methods are judged in `models`.
+_KNOWN = (*_PASSING_ON, "peft.", "trl.", "deepspeed.", "bitsandbytes.", "torchao.", "liger_kernel.")
+_BY_THE_BATCH = ("torch.ao.",)  # its observers choose their scales from all the slots
+
+
+def origins(function: Any) -> list[str]:
+    """The full names of a function and of all that it wraps, whatever `functools.wraps` says."""
+    code, wrapped = function, getattr(function, "__wrapped__", None)
+    while isinstance(code, functools.partial) or hasattr(code, "__func__"):
+        code = code.func if isinstance(code, functools.partial) else code.__func__
+    name = f"{type(code).__module__}.{type(code).__name__}"
+    if hasattr(code, "__globals__"):
+        name = f"{code.__globals__.get('__name__')}.{code.__code__.co_name}"
+    return [name] if wrapped is None else [name, *origins(wrapped)]
+
+
+def passes_on(forward: Any) -> bool:
+    """Whether it is transformers' own, or only passes the call on to that."""
+    return all(name.startswith(_PASSING_ON) for name in origins(forward))
+
+
+def unknown(function: Any) -> str | None:
+    """The name of the first code in it that is not a known library's."""
+    names = origins(function)
+    return next((x for x in names if x.startswith(_BY_THE_BATCH) or not x.startswith(_KNOWN)), None)
+
+
+_unknown_in_class = functools.lru_cache(1024)(unknown)
+
+
+def own_hook(modules: Iterable[Any]) -> str | None:
+    hooks = (hook for table in hook_tables(modules) for hook in list(table.values()))
+    return next(filter(None, map(unknown, hooks)), None)
+
+
+def own_layers(modules: Iterable[Any], trusted: Collection[str] = ()) -> list[str]:
+    """The forwards that a user has written, or has put in the place of a module's own."""
+    names = (
+        unknown(x.forward) if "forward" in vars(x) else _unknown_in_class(type(x).forward)
+        for x in modules
+    )
+    return [name for name in names if name is not None and name not in trusted]
