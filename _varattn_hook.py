@@ -20,13 +20,14 @@ def autoload() -> None:
         switch = os.environ.get("VARATTN_AUTOLOAD") or "1"
         if switch == "1":
             _TRANSFORMERS.start()
+            _SERVER.start()
         elif switch != "0":
             _warn(f"VARATTN_AUTOLOAD is {switch!r}, not 0 or 1, so varattn needs its import")
 
 
 def install() -> None:
     """Register with each library now if it is loaded, or else as soon as it is."""
-    for registration in (_TRANSFORMERS, _FLOP_COUNTER):
+    for registration in (_TRANSFORMERS, _SERVER, _FLOP_COUNTER):
         registration.start()
         registration.run_if_ready()
 
@@ -101,11 +102,10 @@ def _importing(ours: str, needs: str) -> Callable[[ModuleType], None]:
     return action
 
 
-_TRANSFORMERS = _Registration(
-    "transformers.modeling_utils",  # every model imports it
-    "ALL_ATTENTION_FUNCTIONS",
-    _importing("varattn.hf.register", "transformers 5.6 or newer"),
-)
+_register = _importing("varattn.hf.register", "transformers 5.6 or newer")
+# Every model imports this module. `transformers serve` checks our name before it imports any model.
+_TRANSFORMERS = _Registration("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", _register)
+_SERVER = _Registration("transformers.cli.serving.model_manager", "ModelManager", _register)
 # Importing this one at once would import Triton.
 _FLOP_COUNTER = _Registration(
     "torch.utils.flop_counter",

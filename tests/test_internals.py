@@ -58,6 +58,7 @@ def test_a_modules_parts_and_hooks():
         for kind in kinds:
             with getattr(owner, f"{prefix}{kind}_hook")(print):
                 assert [[*x.values()] for x in internals.hook_tables([right])] == [[print]]
+                assert internals.has_backward_hooks(right) == (owner is right and "back" in kind)
 
 
 def test_tensors_with_no_memory_to_read():

@@ -73,6 +73,10 @@ def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
     return shared + [x for module in modules for name in names if (x := vars(module)[name])]
 
 
+def has_backward_hooks(module: Any) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def constant_when_traced(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

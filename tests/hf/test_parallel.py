@@ -211,6 +211,9 @@ def check_what_cannot_be_cut_raises():
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)(**batch)
 
+    with pytest.raises(NotImplementedError, match=r"must be called as model\("):
+        replaced.forward(**batch)
+
     model, ids = varattn.context_parallel(tiny("llama"), group), batch["input_ids"]
     local = torch.tensor([0, ids.shape[1]])
     for changes, kind, cause in (

@@ -13,7 +13,7 @@ from tests import models as batches
 from tests.models import examples, padded
 from tools.model_matrix import tiny
 from varattn.hf import user_code
-from varattn.hf.autopack import causes
+from varattn.hf.autopack import causes, stage
 from varattn.hf.forward import arguments, refusals
 from varattn.hf.forward.batch import cache_in
 from varattn.hf.masks import plan
@@ -98,6 +98,7 @@ class Script:
             got = self.results(ours, self.is_packed)
         except NotImplementedError as error:
             return "raised" if self.is_packed and "varattn cannot take" in str(error) else "wrong"
+        self.stayed_padded = bool(varattn.stats(ours).padded.keys() - {stage._CONTINUES})
         agree = (
             x.shape == y.shape and (x - y).abs().max() <= 2e-5 + 2e-4 * y.abs().max()
             for x, y in zip(got, want, strict=True)
@@ -115,18 +116,23 @@ class Script:
                 module.attention_dropout = 0.2
         batch = padded(self.rows, self.form)
         logits = model(**batch).logits[:, -batch["input_ids"].shape[1] :]
-        real = batch["attention_mask"][0].bool()
-        return real.sum() < 9 or not torch.equal(logits[0, real], logits[-1, real])
+        first, again = logits[[0, -1]][:, batch["attention_mask"][0].bool()][:, :16]
+        return len(first) < 9 or not torch.allclose(first, again, atol=1e-4)
 
     @property
     def cannot_be_packed(self):
-        return self.is_packed and (self.kind == "lfm2" or self.adapter == "prompt" or self.has_stepped)
+        return self.is_packed and (
+            self.kind == "lfm2" or self.adapter == "prompt" or self.has_stepped
+        )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_it_holds(seed):
     script = Script(seed)
     assert script.holds() == ("raised" if script.cannot_be_packed else "right"), vars(script)
+    if not script.is_packed:  # staying padded would keep the promise too easily
+        has_a_cause = script.kind == "lfm2" or script.adapter == "prompt" or script.hook == "layer"
+        assert script.stayed_padded == has_a_cause, vars(script)
 
 
 @pytest.mark.parametrize(

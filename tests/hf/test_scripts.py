@@ -104,10 +104,9 @@ class TestHooksAndLayers:
 
     def test_a_hook_that_changes_the_backbones_batch(self):
         def script(model):
-            flip = lambda _, args, given: (
-                args,
-                given | {n: given[n].flip(0) for n in padded(ROWS)},
-            )  # noqa: E731
+            def flip(module, args, given):
+                return args, given | {name: given[name].flip(0) for name in padded(ROWS)}
+
             model.model.register_forward_pre_hook(flip, with_kwargs=True)
             return model(**padded(ROWS)).logits[REAL_SLOTS.flip(0)]
 
@@ -167,6 +166,15 @@ class TestEmbeddings:
             return training(model)
 
         compare(script, REAL)
+
+    @pytest.mark.filterwarnings("ignore:.*backward hook")
+    def test_a_hook_on_its_backward(self):
+        def script(model):
+            seen = []
+            model.model.embed_tokens.register_full_backward_hook(lambda *x: seen.append(x[2]))
+            return training(model), seen
+
+        compare(script, cause="the hook")
 
     def test_one_that_calls_another_model(self):
         def script(model):

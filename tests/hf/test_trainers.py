@@ -194,7 +194,10 @@ class TestAutopack:
         how = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
         got = with_trainer(folder, "autopack", padding(folder, side), **how)
         assert_same(got, with_trainer(folder, "sdpa", padding(folder, side), **how))
-        assert sum(len(call.args[0].q) for call in kernel_calls.call_args_list[-8::2]) == 202
+        tokens = sum(len(call.args[0].q) for call in kernel_calls.call_args_list[-8::2])
+        assert tokens == 202 + 12 * (
+            side == "left"
+        )  # twelve rows have a pad before their first token
 
     def test_sft(self, folder):
         assert_same(*(outcome(sft(folder, name, max_length=None)) for name in ("autopack", "sdpa")))

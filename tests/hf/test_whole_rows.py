@@ -431,6 +431,19 @@ def test_so_does_generate_on_a_packed_row(form, how):
         ours.generate(**packed(form), max_new_tokens=1, **how)
 
 
+def test_another_model_takes_a_packed_batch_in_the_middle_of_generate():
+    (eager, scorer), scores = pair("llama"), []
+
+    def processor(ids, logits):
+        scores.append(scorer(**packed()).logits[0])
+        return logits
+
+    pair("llama")[1].generate(
+        torch.tensor(ROWS[:1]), logits_processor=[processor], max_new_tokens=1
+    )
+    assert_close(scores, [batches.one_by_one(eager, ROWS)])
+
+
 def test_context_parallel_is_refused():
     model, ids = pair("llama")[1], torch.tensor(examples([8]))
     with (

@@ -56,7 +56,7 @@ model = peft.get_peft_model(model, prompts)
 model.forward(ids, position_ids=positions)
 """
     out, err = python(MODEL + code)
-    assert (out, "prompt tuning and its kin" in err) == ("True", True), err
+    assert (out, "prompt tuning, or a cached prefix" in err) == ("True", True), err
 
 
 def test_a_pickle_names_one_function_of_ours_and_is_wrapped_where_it_loads(tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 import transformers
 
 from tools.model_matrix import page, tiny
-from tools.model_matrix.checks import ERROR, OK, WRONG, Result, check_quietly
+from tools.model_matrix.checks import ERROR, OK, REFUSED, WRONG, Result, check_quietly
 from varattn.cli.console import progress, table
 from varattn.hf import models
 
@@ -31,7 +31,7 @@ def packing_types(jobs: list[tuple[str, str]]) -> frozenset[str]:
     """The text types that pack rightly in every model that has them, if all are trusted."""
     trial = check_all(jobs, frozenset(transformers.CONFIG_MAPPING.keys()) | models.PACKING_TYPES)
     passed = {result.text_kind for result in trial if result.verdicts["packed"] == OK}
-    failed = {result.text_kind for result in trial if result.verdicts["packed"] == WRONG}
+    failed = {result.text_kind for result in trial if result.verdicts["packed"] in (WRONG, REFUSED)}
     return frozenset(passed - failed)
 
 

@@ -184,13 +184,13 @@ def _autopack(model: Any, ours: bool) -> Tensor:
     output = model(**batch)
     hidden = (output.get("hidden_states") or [output.logits])[-1]
     results = [output.logits[real], hidden[..., real, :]]
-    if (cache := cache_in(output)) is not None and isinstance(cache, transformers.DynamicCache):
+    if (cache := cache_in(output)) is not None:
         step = {
             "attention_mask": torch.cat([real, real[:, :1] | True], 1),
             "past_key_values": cache,
         }
         with torch.no_grad():
-            results.append(model(input_ids=ids[:, 10:11], **step).logits)
+            results.append(model(input_ids=ids[:, 11:12], **step).logits)
     weights = [x for x in model.parameters() if x.requires_grad]
     gradients = torch.autograd.grad(output.loss, weights, materialize_grads=True)
     results.append(torch.cat([x.flatten() for x in gradients]))

@@ -37,7 +37,7 @@ def _check(kind: str, family: str, group: Any) -> tuple[str, str]:
     batch = transformers.DataCollatorWithFlattening()(rows)
     try:
         config = tiny.tiny_config(kind, family)
-        if models.doubt_about_autopack(config.get_text_config(), True):
+        if not models.is_checked(config.get_text_config()):
             return NO_REFERENCE, ""
         alone = tiny.tiny_model(config, "varattn", family)
         loss, logits, gradients = _results(alone, batch)

@@ -65,7 +65,6 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {**_MAMBA_2, "layer_types": ["mamba", "attention"] * 2},
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 1},
@@ -110,6 +109,8 @@ def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
     if small.get("model_type") == "":  # DBRX's parts refuse these in older transformers
         small = {k: v for k, v in small.items() if k not in ("_name_or_path", "output_attentions")}
     small.pop("per_layer_config", None)  # it numbers the layers, and is worked out again
+    if small.get("model_type") == "lfm2":  # inside another model too; by default it has no conv
+        small["layer_types"] = ["conv", "full_attention"] * 2
     if small.get("model_type") == "gemma4_unified_text":
         # Its scores are unscaled. With heads of 512, float32's rounding exceeds the tolerance.
         small["global_head_dim"] = _SMALL["global_head_dim"]

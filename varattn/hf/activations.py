@@ -49,10 +49,8 @@ def recorded(model: torch.nn.Module, tokens: int) -> Iterator[Record]:
             if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                 continue
             # Ours come first and last, so that a module answers for its other hooks too.
-            before = functools.partial(enter, name)
-            hooks.enter_context(
-                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-            )
+            register = functools.partial(module.register_forward_pre_hook, with_kwargs=True)
+            hooks.enter_context(register(functools.partial(enter, name), prepend=True))
             hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
         yield record
 
@@ -71,9 +69,7 @@ def undisturbed(model: torch.nn.Module) -> Iterator[None]:
     """Evaluate with no gradients and compile nothing. Then put back all that a pass may change."""
     modules = list(model.modules())
     # A forward may set attributes, as dynamic RoPE does, and replace or edit its buffers.
-    attributes = [
-        (x, dict(x.items())) for module in modules for x in (vars(module), module._buffers)
-    ]
+    attributes = [(x, list(x.items())) for part in modules for x in (vars(part), part._buffers)]
     buffers = [(x, internals.edit_count(x), x.clone()) for x in model.buffers()]
     modes = [module.training for module in modules]
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -87,7 +83,7 @@ def undisturbed(model: torch.nn.Module) -> Iterator[None]:
             if module.training != training:  # `train` may do more than set a flag
                 module.train(training)
         for table, before in attributes:
-            for name, value in before.items():
+            for name, value in before:
                 table[name] = value
         for buffer, edits, values in buffers:
             if internals.edit_count(buffer) != edits:

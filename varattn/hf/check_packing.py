@@ -18,9 +18,7 @@ from varattn.hf import LEAK, NAME, TRUSTED, user_code
 from varattn.hf.activations import Record, recorded, tensors_in, undisturbed, without_own_hooks
 from varattn.hf.forward.call import Call, Trial, apart
 
-ADVICE = (
-    "Call varattn.check_packing(model) first, outside torch.compile. If it passes, so will this"
-)
+ADVICE = "Call varattn.check_packing(model) first, outside torch.compile. A pass clears it"
 # These and their sum are prime, so that no other axis of a tensor is likely to be as long.
 _LENGTHS = (7, 11, 5)
 _TOKENS, _MIDDLE = sum(_LENGTHS), slice(_LENGTHS[0], sum(_LENGTHS[:2]))
@@ -77,18 +75,23 @@ def check_packing(model: torch.nn.Module) -> PackingReport:
 
 def can_run_inside(call: Call) -> bool:
     """Whether the model can run on other tokens now, in the middle of this call."""
-    if not tracing.is_plain_python():
+    tokens = call.batch.tokens
+    if not tracing.is_plain_python() or hasattr(call.model, "_is_replica"):  # replicas share hooks
         return False
-    is_captured = call.batch.tokens.is_cuda and torch.cuda.is_current_stream_capturing()
-    is_replica = getattr(call.model, "_is_replica", False)  # DataParallel's share their hooks
-    return internals.has_values(call.batch.tokens) and not is_captured and not is_replica
+    is_captured = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
+    return internals.has_values(tokens) and not is_captured
 
 
 def leak_in(call: Call, must_pass: bool) -> str:
     """Why the model of a running call cannot be packed, or "" if it can."""
+
+    def run(**batch: Tensor) -> Any:  # a user's code may take another path when it has a mask
+        mask = {"attention_mask": torch.ones_like(batch["input_ids"])}
+        return call.again(**batch, **({} if call.batch.mask is None else mask))
+
     try:
         with without_own_hooks(call.model):
-            report = _check(call.model, call.again)
+            report = _check(call.model, run)
     except Exception as error:  # its forward may need arguments that we cannot make up
         untested = f"its test on tiny documents raised {error!r}. {ADVICE}"
         return untested if must_pass else ""
@@ -104,7 +107,7 @@ def sides_read_by(call: Call) -> list[str]:
         ids = torch.nn.utils.rnn.pad_sequence(documents, True, -1, side)
         real, results = ids >= 0, []
         batch = {"input_ids": ids.where(real, pad_id), "attention_mask": real.long()}
-        if getattr(call.given.get("labels"), "shape", None) == call.batch.real.shape:  # type: ignore[union-attr]
+        if getattr(call.given.get("labels"), "shape", None) == call.batch.real.shape:
             batch["labels"] = ids.where(real, -100)
         for autopacks in (False, True):
             with apart(Trial({}, autopacks)):
@@ -182,12 +185,15 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
             if gap:  # only rounding, as where an expert gets another number of tokens
                 break
 
+    unlike = "treats a document in a pack unlike the same one alone"
+    for key, (module, x) in packed.record.items():
+        gap = _gap_from_alone(x, [run.record[key].values for run in alone if key in run.record])
+        if gap and gap > whole:
+            return failure(module, unlike)
+        if gap and gap > single and not difference > whole:  # from here on, rounding may add up
+            break
     if difference > whole:
-        for key, (module, x) in packed.record.items():
-            gap = _gap_from_alone(x, [run.record[key].values for run in alone if key in run.record])
-            if gap and gap > whole:
-                return failure(module, "treats a document in a pack unlike the same one alone")
-        return failure("", "treats a document in a pack unlike the same one alone")
+        return failure("", unlike)
 
     for name, x in packed.outputs.items():
         first, second = (run.outputs[name] for run in alone[:2])
@@ -205,17 +211,14 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
 
 def _gap_from_alone(packed: Tensor, alone: list[Tensor]) -> float | None:
     """For the worst document. None unless `packed` is their results, joined or as rows."""
-    for axis in range(packed.ndim) if len(alone) == len(_LENGTHS) else ():
-        sizes = [x.shape[axis] for x in alone if x.ndim == packed.ndim]
-        if sum(sizes) == packed.shape[axis]:
-            pairs = list(zip(packed.split(sizes, axis), alone, strict=False))
-            if all(part.shape == x.shape for part, x in pairs):
-                return max(_gap(*pair) for pair in pairs)
+    if len(alone) != len(_LENGTHS) or any(x.ndim != packed.ndim for x in alone):
+        return None
+    sizes = [[x.shape[axis] for x in alone] for axis in range(packed.ndim)]
+    ways = [packed.split(n, axis) for axis, n in enumerate(sizes) if sum(n) == packed.shape[axis]]
     if packed.shape[:2] == (len(alone), max(_LENGTHS)):  # a head may have got them as padded rows
-        pairs = [(row[None, :n], x) for row, n, x in zip(packed, _LENGTHS, alone, strict=False)]
-        if all(part.shape == x.shape for part, x in pairs):
-            return max(_gap(*pair) for pair in pairs)
-    return None
+        ways.append(tuple(row[None, :n] for row, n in zip(packed, _LENGTHS, strict=True)))
+    fitting = (way for way in ways if [x.shape for x in way] == [x.shape for x in alone])
+    return next((max(map(_gap, way, alone)) for way in fitting), None)
 
 
 def _gap_in_the_middle(one: Tensor, other: Tensor) -> float | None:

@@ -20,31 +20,28 @@ from varattn.hf import NAME
 # `python -m tools.model_matrix --write-types` writes these names.
 _NAMES = """
 afmoe albert apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet
-camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod
-codegen cohere cohere2 cohere2_moe cohere_compass_text ctrl cwm dbrx deepseek_v2 deepseek_v3
-diffllama distilbert dots1 electra emu3_text_model ergo ernie ernie4_5 ernie4_5_moe esm esmc
-eurobert exaone exaone4 exaone_moe falcon flex_olmo flint gemma gemma2 gemma3_text gemma3n_text
-gemma4_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_oss
-gptj granite granite_swa granitemoe granitemoe_swa granitemoeshared gte helium hrm_text
-hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text hy_v3 hyperclovax internlm3 iquestcoder jais2 jetmoe
-jina_embeddings_v3 kolibri1 laguna llama llama4_text longcat_flash mellum mimo_v2_flash minicpm3
-minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral mllama_text_model
-modernbert modernbert-decoder moshi nanochat nemotron neomme nomic_bert olmo olmo2 olmo3 olmoe opt
-paddleocr_vl_text param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_vl_text
-qwen2_moe qwen2_vl_text qwen3 qwen3_moe qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text roc_bert
-sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 ultrabert vaultgemma whisper
-youtu
+camembert codegen cohere cohere2 cohere2_moe cohere_compass_text ctrl cwm data2vec-text dbrx
+deepseek_v2 deepseek_v3 diffllama distilbert dots1 electra emu3_text_model ergo ernie ernie4_5
+ernie4_5_moe esm esmc eurobert exaone exaone4 exaone_moe falcon flex_olmo flint gemma gemma2
+gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt2
+gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe granitemoe_swa granitemoeshared gte
+helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text hy_v3 hyperclovax internlm3
+iquestcoder jais2 jetmoe jina_embeddings_v3 kolibri1 laguna llama llama4_text longcat_flash mellum
+mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral
+mixtral mllama_text_model modernbert modernbert-decoder moshi nanochat nemotron neomme nomic_bert
+olmo olmo2 olmo3 olmoe opt paddleocr_vl_text param2moe persimmon phi phi3 phi4_multimodal phimoe
+qwen2 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_moe qwen3_omni_moe_text qwen3_vl_moe_text
+qwen3_vl_text roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3
+solar_open stablelm starcoder2 ultrabert vaultgemma whisper xlm-roberta xlm-roberta-xl xmod youtu
 """
 PACKING_TYPES = frozenset(_NAMES.split())
 # These count positions from after the pad's id.
-_OFFSET_NAMES = (
-    "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
-)
-_OFFSET_TYPES = frozenset(_OFFSET_NAMES.split())
+_OFFSET = "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
 # Other classes in their files use the attention interface, so transformers says that these do too.
 _OWN_ATTENTION = ("git", "sam_vision_model")
 _UNSHIFTED_LABELS = ("whisper",)  # in other models that generate, a token predicts the next label
 _COUNT_REAL_TOKENS = ("opt",)  # for their default positions, where most count slots
+_COUNT_FROM_ONE = ("paligemma",)
 MARK_A_PREFIX = ("hrm_text", "paligemma")  # their token_type_ids say what is attended both ways
 
 
@@ -55,31 +52,12 @@ class Head(enum.Enum):
     UNKNOWN = enum.auto()  # or none at all
 
 
-def _heads() -> dict[Head, tuple[Any, ...]]:
-    """Each head's generic base classes, and the auto models' tables of the classes that have it."""
-    from transformers import modeling_layers
-
-    return {
-        Head.PER_ROW: (
-            modeling_layers.GenericForSequenceClassification,
-            transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-            transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING,
-            transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING,
-        ),
-        Head.OVER_POSITIONS: (
-            modeling_layers.GenericForQuestionAnswering,
-            transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING,
-        ),
-        Head.PER_TOKEN: (
-            modeling_layers.GenericForTokenClassification,
-            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-            transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
-            transformers.MODEL_FOR_MASKED_LM_MAPPING,
-        ),
-    }
-
-
+# The heads of transformers' auto models, as in AutoModelForMaskedLM.
+_HEADS = {
+    Head.PER_ROW: "SEQUENCE_CLASSIFICATION MULTIPLE_CHOICE NEXT_SENTENCE_PREDICTION",
+    Head.OVER_POSITIONS: "QUESTION_ANSWERING",
+    Head.PER_TOKEN: "TOKEN_CLASSIFICATION CAUSAL_LM IMAGE_TEXT_TO_TEXT MASKED_LM",
+}
 # PEFT's methods that treat each token by itself. A test runs each on a packed batch.
 _ADAPTER_NAMES = """
 ADALORA ADAPTION_PROMPT BEFT BOFT C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA HIRA HRA IA3
@@ -98,6 +76,10 @@ _OTHER_MEDIA = ("image_size", "patch_size", "num_channels", "num_mel_bins", "con
 def parts_of(module: Any) -> Iterator[Any]:
     """The transformers models in a module, the outermost first."""
     return (x for x in module.modules() if isinstance(x, transformers.PreTrainedModel))
+
+
+def holds(model: Any, part: Any) -> bool:
+    return model is part or any(x is part for x in parts_of(model))
 
 
 def has_chosen_varattn(model: Any) -> bool:
@@ -231,17 +213,18 @@ def fault(config: Any, tokens: int, adapters: Iterable[Any]) -> str | None:
 
 
 def counts_after_the_pad(config: Any) -> bool:
-    return config.model_type in _OFFSET_TYPES
+    return config.model_type in _OFFSET.split()
 
 
-def default_positions(config: Any, tokens: Tensor, real: Tensor) -> Tensor:
+def default_positions(model: Any, tokens: Tensor, real: Tensor) -> Tensor:
     """The position ids that a model makes when it is given none, for these ids or embeddings."""
+    config = model.config.get_text_config()
     if counts_after_the_pad(config):
         counted = tokens != config.pad_token_id if tokens.ndim == 2 else torch.ones_like(real)
         return counted.cumsum(1) * counted + config.pad_token_id
     if config.model_type in _COUNT_REAL_TOKENS:
         return real.cumsum(1) * real - 1
-    return torch.arange(tokens.shape[1], device=tokens.device)[None]
+    return torch.ones_like(real[:1]).cumsum(1) - int(model.config.model_type not in _COUNT_FROM_ONE)
 
 
 def has_pooler(model: Any) -> bool:
@@ -275,12 +258,6 @@ def rope_threshold(config: Any) -> int | None:
     return None
 
 
-def counts_positions_from_zero(model: Any) -> bool:
-    """Whether giving it the position ids 0, 1, 2... is the same as giving it none."""
-    rotary = getattr(model.config, "rope_parameters", None) is not None
-    return rotary and is_checked(model.config) and has_upstream_forward(type(model))
-
-
 def active_adapters(wrapper: Any, given: dict[str, Any]) -> tuple[Any, ...]:
     """The settings of each adapter that a call of PEFT's wrapper with these arguments uses."""
     if getattr(wrapper, "_adapters_disabled", False):
@@ -296,9 +273,14 @@ def _head_of_class(model_class: type, config_class: type) -> Head:
 
 @functools.lru_cache(256)
 def _look_up_head(model_class: type, config_class: type) -> Head:
-    for head, (generic, *mappings) in _heads().items():
-        loaded = (x[kind] for x in mappings for kind in config_class.__mro__ if kind in x)
-        if issubclass(model_class, (generic, *loaded)):
+    from transformers import modeling_layers
+
+    for head, names in _HEADS.items():
+        tables = [getattr(transformers, f"MODEL_FOR_{x}_MAPPING") for x in names.split()]
+        listed = (x[kind] for x in tables for kind in config_class.__mro__ if kind in x)
+        # Such as GenericForSequenceClassification, which a user may build on too.
+        generic = f"GenericFor{names.split()[0].title().replace('_', '')}"
+        if issubclass(model_class, (getattr(modeling_layers, generic), *listed)):
             return head
     return Head.UNKNOWN
 

@@ -33,7 +33,7 @@ def filled(table: Tensor, cu_q: Tensor, cu_k: Tensor, *forest: Any) -> tuple[Ten
 
 
 def attend(
-    table: Tensor, extent: Tensor, window: tuple[int, int], *qkv: Tensor, **scoring: Any
+    table: Tensor, extent: Tensor, window: tuple[int, int], *qkv: Any, **scoring: Any
 ) -> Tensor:
     """With its first three arguments bound, this is called as a Plan is."""
     cu_q, cu_k, parents, used_k = table[0], table[1], table[2, :-1], table[3, :-1]

@@ -17,9 +17,7 @@ from varattn.plan import Plan
 KEYWORD = "write_index"  # only continuous batching passes it
 
 
-def with_cached_keys(
-    module: Any, key: Tensor, value: Tensor, keywords: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
+def with_cached_keys(module: Any, key: Tensor, value: Tensor, keywords: Any) -> tuple[Tensor, ...]:
     """Stores the new keys and values, and gives them with the cached ones, as (1, Hkv, K, D).
 
     In transformers 5.27 the layer has done so already. Earlier versions leave it to attention.

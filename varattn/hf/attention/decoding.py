@@ -13,29 +13,22 @@ from varattn.plan import Plan
 from varattn.plan.describe import describe_batch, describe_call
 
 
-def can_decode(
-    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scores: Scores
-) -> bool:
+def can_decode(query: Tensor, key: Tensor, value: Tensor, seen: Any, scores: Scores) -> bool:
     """Whether `decode` takes these arguments of `dense_attention`."""
     (batch, heads, queries, size), (_, kv_heads, keys, value_size) = query.shape, value.shape
     if queries != 1 or scores.bias is not None or scores.dropout or scores.weights:
         return False
-    if seen is not None and (
-        seen.dtype != torch.bool or seen.shape[1:] != (1, 1, keys) or len(seen) not in (1, batch)
-    ):
+    is_a_list = seen is None or (seen.dtype == torch.bool and seen.shape[1:] == (1, 1, keys))
+    if not is_a_list or (seen is not None and len(seen) not in (1, batch)):
         return False
-    if torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (query, key, value, scores.sinks)
-    ):
+    inputs = (x for x in (query, key, value, scores.sinks) if x is not None)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         return False
-    return tracing.runs_forward_only() and _has_a_kernel(
-        query.device, query.dtype, int(heads), int(kv_heads), int(size), int(value_size)
-    )
+    sizes = int(heads), int(kv_heads), int(size), int(value_size)
+    return tracing.runs_forward_only() and _has_a_kernel(query.device, query.dtype, *sizes)
 
 
-def decode(
-    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scores: Scores
-) -> Tensor:
+def decode(query: Tensor, key: Tensor, value: Tensor, seen: Any, scores: Scores) -> Tensor:
     """From (B, H, 1, D) and a boolean mask, to (B, 1, H, Dv)."""
     batch, _, keys, _ = key.shape
     # The entry keeps `seen` alive, so that its id is not used again.

@@ -10,7 +10,7 @@ from varattn.hf import models
 from varattn.hf.attention import continuous, decoding
 from varattn.hf.attention.dense import Scores, dense_attention
 from varattn.hf.forward.batch import cache_in
-from varattn.hf.forward.call import Call, once_a_pass, thread
+from varattn.hf.forward.call import once_a_pass, thread
 from varattn.hf.forward.documents import IDS, forms_in, read_documents, within_documents
 from varattn.hf.masks import layers
 from varattn.hf.masks.interface import described
@@ -65,19 +65,18 @@ def attention(
     if mask is None and queries > 1 and call is not None and call.row is not None:
         raise NotImplementedError(call.row.unfit)
     if attention_mask is None:
-        causal = _is_causal(module, queries, keys, kwargs, call) if is_causal is None else is_causal
+        causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
         window = kwargs.get("sliding_window")
-        shape, function = (batch, queries, keys, query.device), mask_function_of(causal, window)
-        mask = once_a_pass(  # like layers share it, and so its plan
-            (id(config), *shape, causal, window),
-            lambda: described(*shape, keys - queries, 0, function, None, config),
-        )
+        shape = (batch, queries, keys, query.device)
+        how: Any = {"q_offset": keys - queries, "mask_function": mask_function_of(causal, window)}
+        name = (id(config), *shape, causal, window)  # like layers share the mask, and so its plan
+        mask = once_a_pass(name, lambda: described(*shape, **how, config=config))
     if is_continuous:
         return continuous.attention(query, key, value, mask, scores, kwargs), None
     if mask is None:
         packable = queries > 1 and (
             models.may_be_packed(config)
-            or (_is_causal(module, queries, keys, kwargs, call) and models.is_text(config))
+            or (_is_causal(module, queries, keys, kwargs) and models.is_text(config))
         )
         seen = _own_mask(attention_mask, query, kwargs if packable else {})
         return _under_a_full_mask(query, key, value, seen, scores)
@@ -90,11 +89,11 @@ def attention(
         )
 
     dense = position_bias is not None or scores.weights or queries == 1 or mask.batch != batch
-    how = layers.plan(mask, kwargs, query.device, dense)
-    if not isinstance(how, Planned):
-        return _under_a_full_mask(query, key, value, how, scores)
-    tokens = _tokens(query, queries), _tokens(key, how.keys), _tokens(value, how.keys)
-    return how.attend(*tokens, **scores.keywords()).unflatten(0, (batch, queries)), None
+    plan = layers.plan(mask, kwargs, query.device, dense)
+    if not isinstance(plan, Planned):
+        return _under_a_full_mask(query, key, value, plan, scores)
+    tokens = _tokens(query, queries), _tokens(key, plan.keys), _tokens(value, plan.keys)
+    return plan.attend(*tokens, **scores.keywords()).unflatten(0, (batch, queries)), None
 
 
 def _under_a_full_mask(*arguments: Any) -> tuple[Tensor, Tensor | None]:
@@ -124,9 +123,7 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     return query, key.expand(most, -1, -1, -1), value.expand(most, -1, -1, -1)
 
 
-def _is_causal(
-    module: Any, queries: int, keys: int, kwargs: dict[str, Any], call: Call | None
-) -> bool:
+def _is_causal(module: Any, queries: int, keys: int, kwargs: dict[str, Any]) -> bool:
     """For a layer that was given no mask of ours."""
     if hasattr(module, "is_causal"):
         return module.is_causal
@@ -134,7 +131,7 @@ def _is_causal(
         return False
     # SDPA's default is causal, which fits only if the keys are the queries' tokens and a cache.
     placed = kwargs.get("position_ids") is not None or kwargs.get("cache_position") is not None
-    cached = call is not None and cache_in(call.given) is not None
+    cached = thread.now.call is not None and cache_in(thread.now.call.given) is not None
     return queries == keys or (queries < keys and (placed or cached))
 
 
@@ -166,9 +163,7 @@ def _own_mask(seen: Any, query: Tensor, keywords: dict[str, Any]) -> Tensor:
     if (documents := read_documents(forms_in({**keywords, IDS: None}), real)) is None:
         return seen
     if seen.shape[3] != queries:
-        raise NotImplementedError(
-            "varattn does not combine packed documents, a 4-D mask and a cache"
-        )
+        raise NotImplementedError("varattn cannot combine packed documents, a 4-D mask and a cache")
     return within_documents(seen, documents.starts)
 
 

@@ -39,16 +39,14 @@ def _turn_on(model: Any, share_prefixes: bool) -> None:
     from varattn.hf.autopack import causes
 
     cause = causes.of_the_model(model, models.backbone_in(model))
-    cause = cause or (
-        "it has attention code of its own" if models.has_own_attention(model) else None
-    )
+    if cause is None and models.has_own_attention(model):
+        cause = "it has attention code of its own"
     settings = state.new(share_prefixes, models.head_of(model).name, cause)
     if cause is not None:
         state.warn(settings, type(model).__name__, cause)
     else:
-        configs = {"": model.config} | {
-            x: getattr(model.config, x) for x in model.config.sub_configs
-        }
+        parts = {name: getattr(model.config, name) for name in model.config.sub_configs}
+        configs = {"": model.config, **parts}
         earlier = {name: x._attn_implementation for name, x in configs.items() if x is not None}
         setattr(model, EARLIER_ATTENTION, earlier)
         model.set_attn_implementation(NAME)
@@ -95,10 +93,10 @@ def stats(model: torch.nn.Module, reset: bool = False) -> Stats:
     parts = (part for found in models_in(model) for part in found.modules())
     for settings in {id(x): x for part in parts if (x := vars(part).get(AUTOPACK))}.values():
         state.add_traced_passes(settings)
-        total.update(settings["counts"])
-        padded.update(settings["padded"])
+        total.update(settings.counts)
+        padded.update(settings.padded)
         if reset:
-            settings["counts"], settings["padded"] = collections.Counter(), collections.Counter()
+            settings.counts, settings.padded = collections.Counter(), collections.Counter()
     return Stats(total["passes"], total["slots"], total["tokens"], dict(padded))
 
 

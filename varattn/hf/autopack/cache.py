@@ -1,14 +1,17 @@
 """Gives the caller a cache in the padded layout, after a pass over the packed row."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from varattn.backends.forest import Indices
 from varattn.hf.rows import spread
+
+# The name under which this release of transformers takes a cache.
+ARGUMENT = "cache" if "cache" in BaseModelOutputWithPast.__annotations__ else "past_key_values"
 
 
 class Recorder(DynamicCache):
@@ -34,21 +37,17 @@ class Recorder(DynamicCache):
                     cache.update(*(x.transpose(1, 2) for x in states), layer)
             return cache
 
-        return _FilledOnUse.of(fill)
+        later = _FilledOnUse.__new__(_FilledOnUse)
+        later._fill = fill
+        return later
 
 
 class _FilledOnUse(DynamicCache):
     """Most configs ask for a cache and few scripts read it, so the copy waits until one does."""
 
-    @classmethod
-    def of(cls, fill: Callable[[], DynamicCache]) -> "_FilledOnUse":
-        cache = cls.__new__(cls)
-        vars(cache)["fill"] = fill
-        return cache
-
     def _filled(self) -> Any:
-        if "fill" in vars(self):
-            self.__dict__ = vars(vars(self).pop("fill")()) | vars(self)
+        if fill := self.__dict__.pop("_fill", None):
+            self.__dict__ = fill().__dict__ | self.__dict__
         self.__class__ = DynamicCache
         return self
 

@@ -79,8 +79,5 @@ def draws_at_random(modules: list[Any], config: Any) -> bool:
     rates = [x.p for x in training if "Dropout" in type(x).__name__ and hasattr(x, "p")]
     # Most layers copy their rates from the config. A few read that of attention from it each time.
     rates += [getattr(config, "attention_dropout", 0)] if training else []
-    for x in training:
-        rates += [
-            y for n, y in vars(x).items() if type(y) is float and any(z in n for z in _RANDOM)
-        ]
-    return any(rates)
+    floats = (name for x in training for name, y in vars(x).items() if type(y) is float and y)
+    return any(rates) or any(word in name for name in floats for word in _RANDOM)

@@ -1,7 +1,6 @@
 """Spares a language model's output head, and its loss, the pads and the repeats."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from varattn.backends.forest import Indices
 from varattn.hf import models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.plan import Packing
-from varattn.hf.forward.call import Call, Proceed, thread
+from varattn.hf.forward.call import Call, Proceed, around
 from varattn.hf.rows import fill_pads, numbered, spread, take, to_device
 from varattn.internals import hook_tables, modules_in
 
@@ -81,45 +80,33 @@ def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> A
     with _logits_once(output_layer, packing.tokens.flatten()[slots][None]):
         output = proceed(call.changed(changes, packing=packing._replace(head_slots=slots)))
 
+    # A head may score only the labelled slots, and then its logits have no axis for the rows.
+    names, shape, filler = ["logits"], (1, len(slots)), None
     if _is_fused(call):
-        by_slot = (
-            name for name, x in output.items() if getattr(x, "shape", ())[:2] == (1, len(rows))
-        )
-        padded = {name: spread(output[name][0], numbered(marks), pad=0) for name in by_slot}
-    else:  # a head may score only the labelled slots, and then has no axis for the rows
-        by_slot = output.logits.shape[:-1] == (1, len(slots))
-        padded = {"logits": spread(output.logits[0], numbered(marks))} if by_slot else {}
+        names, shape, filler = list(output), (1, len(rows)), 0
+    by_slot = (name for name in names if getattr(output[name], "shape", ())[:2] == shape)
+    padded = {name: spread(output[name][0], numbered(marks), pad=filler) for name in by_slot}
     return type(output)(**{**output, **padded})
 
 
-@contextlib.contextmanager
-def _logits_once(layer: Any, tokens: Indices) -> Iterator[None]:
+def _logits_once(layer: Any, tokens: Indices) -> contextlib.AbstractContextManager[Any]:
     """The output layer computes each of its input's distinct tokens once, and no pad."""
     in_place = not torch.is_grad_enabled()
     if layer is None or not _is_worth_it(tokens) or (in_place and not _is_a_bare_linear(layer)):
-        yield
-        return
+        return contextlib.nullcontext()
     firsts = np.sort(np.unique(tokens, return_index=True)[1][int(tokens.min() < 0) :])
-    places = np.full(tokens.max() + 2, -1)  # its last entry serves the token -1
+    places, hidden = np.full(tokens.max() + 2, -1), []  # the last place serves the token -1
     places[tokens.flat[firsts]] = np.arange(len(firsts))
-    now, distinct = thread.now, []
 
-    def pack(module: Any, args: tuple[Any, ...]) -> Any:
-        if thread.now is not now or not args or args[0].shape[:-1] != tokens.shape:
-            return None  # another thread may run the same module
-        distinct.append(take(args[0].flatten(0, 1), firsts)[None])
-        return distinct[0][:, : 0 if in_place else None], *args[1:]
+    def pack(padded: Tensor) -> Tensor:
+        hidden.append(take(padded.flatten(0, 1), firsts))
+        return hidden[0][None, : 0 if in_place else None]
 
-    def unpack(module: Any, args: Any, logits: Tensor) -> Any:
-        if thread.now is not now or not distinct:
-            return None
-        hidden = distinct.pop()[0]
-        if in_place:
-            return _in_one_tensor(module, hidden.to(logits.dtype), places[tokens])
-        return spread(logits[0], places[tokens])
+    def unpack(logits: Tensor) -> Tensor:
+        x, where = hidden.pop().to(logits.dtype), places[tokens]
+        return _in_one_tensor(layer, x, where) if in_place else spread(logits[0], where)
 
-    with layer.register_forward_pre_hook(pack, prepend=True), layer.register_forward_hook(unpack):
-        yield
+    return around(layer, tokens.shape, pack, unpack)
 
 
 def _is_a_bare_linear(layer: Any) -> bool:

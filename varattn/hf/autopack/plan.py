@@ -16,7 +16,7 @@ from varattn.hf.forward.call import Call
 from varattn.hf.masks.mask import PackedRow
 from varattn.hf.models import Head
 from varattn.hf.rows import Marks, as_arrays
-from varattn.internals import modules_in
+from varattn.internals import has_backward_hooks, modules_in
 
 
 class Packing(NamedTuple):
@@ -24,7 +24,7 @@ class Packing(NamedTuple):
     slots: Indices  # (N,): the slot of the flattened batch that each packed token is taken from
     tokens: Indices  # (B, T): the packed token whose results each slot gets, or -1
     row: PackedRow
-    causal: bool
+    may_cache: bool  # the padded pass would keep a cache, if the call or the config asks
     plain_embedding: bool  # if not, that runs on the padded ids
     scored: Marks  # (B, T): the slots that predict a label
     columns: Any  # those that get logits
@@ -38,7 +38,9 @@ def plan(call: Call, backbone: Any, head: Head, settings: Settings) -> Packing |
     decoder = backbone if config is backbone.config else backbone.get_decoder()
     embedding = models.embedding_of(backbone)
     # The backbone's own hooks run outside its forward, and so see the padded batch.
-    layers = modules_in(decoder, but=embedding)[decoder is backbone :]
+    # So do the embedding's, but for those of its backward.
+    spared = None if embedding is None or has_backward_hooks(embedding) else embedding
+    layers = modules_in(decoder, but=spared)[decoder is backbone :]
     if cause := causes.of_the_call(call, backbone) or causes.of_the_code(backbone, layers):
         return cause
     causal = models.is_causal(layers) and call.setting("is_causal") is not False
@@ -51,19 +53,17 @@ def plan(call: Call, backbone: Any, head: Head, settings: Settings) -> Packing |
     if batch.mask is None and (np.diff(host["position_ids"]) != 1).any():
         return None  # it has no padding, and its position ids may cut it into documents
     sides = {"left": not real[:, 0].all(), "right": not real[:, -1].all()}
-    if settings["reads_pads"] and any(sides[side] for side in settings["reads_pads"]):
+    if settings.reads_pads and any(sides[side] for side in settings.reads_pads):
         return (
             "its forward reads the slots of pads, or could not be tested for that; mask them "
             "there, or call autopack on its backbone alone"
         )
 
     keeps_holes = models.least_reach(config.to_dict()) < width
-    may_share = settings["share_prefixes"] and causal and is_plain
+    may_share = settings.share_prefixes and causal and is_plain
     layout = _layout(config, host, keeps_holes, may_share)
-    if layout is not None and layout.shares:
-        modules = layers + ([] if embedding is None else modules_in(embedding))
-        if causes.draws_at_random([backbone, *modules], config):  # each row needs its own draw
-            layout = _layout(config, host, keeps_holes, False)
+    if layout and layout.shares and causes.draws_at_random(modules_in(call.model), config):
+        layout = _layout(config, host, keeps_holes, False)  # each row needs its own draw
     if layout is None:
         return None
     count = len(layout.slots)
@@ -71,34 +71,34 @@ def plan(call: Call, backbone: Any, head: Head, settings: Settings) -> Packing |
         return fault
     tokens = np.where(host["shown"], layout.tokens, -1)
     row = PackedRow(layout.cuts, count, width, layout.shares, keeps_holes)
+    recomputes = (x.training and x.__dict__.get("gradient_checkpointing") for x in layers)
+    decodes = causal or getattr(config, "is_decoder", True)
+    may_cache = decodes and not (torch.is_grad_enabled() and any(recomputes))
     for_the_head = host["scored"], host["columns"]
-    return Packing(backbone, layout.slots, tokens, row, causal, is_plain, *for_the_head)
+    return Packing(backbone, layout.slots, tokens, row, may_cache, is_plain, *for_the_head)
 
 
-def by_slot(call: Call, config: Any) -> dict[str, Tensor]:
+def by_slot(call: Call, backbone: Any) -> dict[str, Tensor]:
     """The positions and the token types, as (B, T) tensors beside the tokens."""
     tokens, real = call.batch.tokens, call.batch.real
     given = {name: call.given.get(name) for name in ("position_ids", *causes.TOKEN_TYPES)}
     if given["position_ids"] is None:
-        given["position_ids"] = models.default_positions(config, tokens, real)
+        given["position_ids"] = models.default_positions(backbone, tokens, real)
     return {name: x.to(real.device).expand_as(real) for name, x in given.items() if x is not None}
 
 
 def _read(call: Call, backbone: Any, head: Head, causal: bool) -> dict[str, Any]:
     """All that the layout depends on, after the pass's one wait for the device."""
-    config, real = backbone.config.get_text_config(), call.batch.real
+    real = call.batch.real
     ids = call.batch.tokens if call.batch.tokens.ndim == 2 else None
     slot, scored = torch.arange(real.shape[1], device=real.device), _scored(call, real)
-    columns = next(
-        (x for y in call.callers() if (x := y.given.get("logits_to_keep")) is not None), 0
-    )
+    kept = (x.given.get("logits_to_keep") for x in call.callers())
+    columns = next((x for x in kept if x is not None), 0)
     # The slots whose results someone may read, masked or not.
     shown = real | scored
-    if (
-        causal and head is not Head.PER_ROW
-    ):  # a loss outside the model reads the slot before a token
-        shown = shown | pad(real, (-1, 1))
     pad_id, pools = models.pad_id(backbone), head is Head.PER_ROW
+    if causal and not pools:  # a loss outside the model reads the slot before a token
+        shown = shown | pad(real, (-1, 1))
     if getattr(backbone, "pooler", None) is not None or (pools and not causal):
         shown = shown | (slot == 0)
     elif pools and ids is not None and pad_id is not None:
@@ -107,7 +107,7 @@ def _read(call: Call, backbone: Any, head: Head, causal: bool) -> dict[str, Any]
         shown = shown | (slot == slot[-1])
     starts = real & False if call.batch.documents is None else call.batch.documents.starts
     read = {"shown": shown, "real": real, "scored": scored, "ids": ids, "starts": starts}
-    host = as_arrays(**read, columns=columns, **by_slot(call, config))
+    host = as_arrays(**read, columns=columns, **by_slot(call, backbone))
     is_a_count = np.ndim(host["columns"]) == 0
     return host | ({"columns": slice(-int(host["columns"]), None)} if is_a_count else {})
 

@@ -2,10 +2,9 @@
 
 import collections
 import threading
-from typing import TypedDict
+from types import SimpleNamespace as Settings
 
 import torch
-from torch import Tensor
 
 from varattn import diagnostics, tracing
 from varattn.internals import constant_when_traced
@@ -14,50 +13,38 @@ TRACED = "torch.compile, torch.func and other tracers cannot read how long the p
 _counting = threading.Lock()  # DataParallel's threads share one model's counts
 
 
-class Settings(TypedDict):
-    """The parts of a model share one. It is plain data, as pickles hold it."""
-
-    share_prefixes: bool
-    head: str  # the name of the whole model's Head, for when its backbone is called by itself
-    cause: str | None  # why no batch of this model can be packed
-    reads_pads: list[str] | None  # the sides on which a user's forward does; None until tested
-    warned: set[str]
-    counts: collections.Counter[str]  # of "passes", "slots" and "tokens"
-    padded: collections.Counter[str]  # passes, by cause
-    traced: Tensor  # passes and slots. A graph that counted in Python would compile at each pass.
-
-
 def new(share_prefixes: bool, head: str, cause: str | None) -> Settings:
+    """The parts of a model share one. It is plain data, as pickles hold it."""
     with torch.inference_mode(False):
         traced = torch.zeros(2, dtype=torch.int64, device="cpu")
     return Settings(
         share_prefixes=share_prefixes,
-        head=head,
-        cause=cause,
-        reads_pads=None,
+        head=head,  # the name of the whole model's Head, for when its backbone is called by itself
+        cause=cause,  # why no batch of this model can be packed
+        reads_pads=None,  # the sides on which a user's forward does, once that is tested
         warned=set(),
-        counts=collections.Counter(),
-        padded=collections.Counter(),
-        traced=traced,
+        counts=collections.Counter(),  # of "passes", "slots" and "tokens"
+        padded=collections.Counter(),  # passes, by cause
+        traced=traced,  # passes and slots. A graph that counted in Python would compile each time.
     )
 
 
 def count(settings: Settings, slots: int, tokens: int, cause: str | None = None) -> None:
     if tracing.values_are_known():
         with _counting:
-            settings["counts"].update(passes=1, slots=int(slots), tokens=int(tokens))
-            settings["padded"].update([] if cause is None else [cause])
+            settings.counts.update(passes=1, slots=int(slots), tokens=int(tokens))
+            settings.padded.update([] if cause is None else [cause])
     elif not torch.compiler.is_exporting():
-        settings["traced"][0] += 1
-        settings["traced"][1] += slots
+        settings.traced[0] += 1
+        settings.traced[1] += slots
 
 
 def add_traced_passes(settings: Settings) -> None:
-    passes, slots = settings["traced"].tolist()
+    passes, slots = settings.traced.tolist()
     if passes:
-        settings["traced"].zero_()
-        settings["counts"].update(passes=passes, slots=slots, tokens=slots)
-        settings["padded"][settings["cause"] or TRACED] += passes
+        settings.traced.zero_()
+        settings.counts.update(passes=passes, slots=slots, tokens=slots)
+        settings.padded[settings.cause or TRACED] += passes
 
 
 def warn(settings: Settings, model: str, cause: str) -> None:
@@ -65,8 +52,8 @@ def warn(settings: Settings, model: str, cause: str) -> None:
     message = f"varattn leaves {model} padded, at the padded speed: {cause}."
     if not tracing.values_are_known():
         _warn_while_tracing(message)
-    elif cause not in settings["warned"]:
-        settings["warned"].add(cause)
+    elif cause not in settings.warned:
+        settings.warned.add(cause)
         diagnostics.warn(message)
 
 

@@ -4,20 +4,18 @@ A head of transformers' own plans for its backbone, so that `head` can spare it 
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from varattn import tracing
 from varattn.hf import AUTOPACK, check_packing, models, user_code
 from varattn.hf.autopack import causes, head
 from varattn.hf.autopack import settings as state
-from varattn.hf.autopack.cache import Recorder
+from varattn.hf.autopack.cache import ARGUMENT, Recorder
 from varattn.hf.autopack.plan import Packing, by_slot, plan
-from varattn.hf.forward.batch import CACHES, NO_TEXT, cache_in
-from varattn.hf.forward.call import Call, Proceed, thread
+from varattn.hf.forward.batch import NO_TEXT, cache_in
+from varattn.hf.forward.call import Call, Proceed, around, thread
 from varattn.hf.forward.documents import CU
 from varattn.hf.models import Head
 from varattn.hf.rows import spread, take
@@ -46,14 +44,13 @@ def _decided_outside(call: Call) -> Packing | str | None:
     if call.outer is None or (packing := call.outer.packing) is None:
         return None
     owner = packing.backbone if isinstance(packing, Packing) else call.outer.model
-    is_part = call.model is call.outer.model or any(x is call.model for x in models.parts_of(owner))
-    return packing if is_part else None
+    return packing if call.model is call.outer.model or models.holds(owner, call.model) else None
 
 
 def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
     """None leaves it to a call inside this one."""
     model, (rows, width) = call.model, call.batch.tokens.shape[:2]
-    cause = settings["cause"]
+    cause = settings.cause
     if thread.now.generating or cache_in(call.given) is not None:
         cause = cause or _CONTINUES
     elif cause is None and not models.has_chosen_varattn(model):
@@ -61,8 +58,8 @@ def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
     elif not tracing.is_plain_python():
         cause = cause or state.TRACED
     elif cause is None:
-        if call.forward.own and settings["reads_pads"] is None and thread.now.trial is None:
-            settings["reads_pads"] = check_packing.sides_read_by(call)
+        if call.forward.own and settings.reads_pads is None and thread.now.trial is None:
+            settings.reads_pads = check_packing.sides_read_by(call)
         is_backbone = call.forward.plain and models.is_backbone(model)
         if not (head.plans_ahead(call) or is_backbone):
             return None
@@ -73,7 +70,7 @@ def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
         state.count(settings, rows * width, tokens, cause)
         # Question answering needs its pads, so on a packed batch they cost nothing needless.
         expected = call.unflattened and cause == causes.OVER_POSITIONS
-        if cause not in (None, _CONTINUES, settings["cause"]) and not expected:
+        if cause not in (None, _CONTINUES, settings.cause) and not expected:
             state.warn(settings, type(call.callers()[-1].model).__name__, str(cause))
     return found if isinstance(found, Packing) else _PADDED
 
@@ -82,9 +79,8 @@ def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
     backbone = models.backbone_in(call.model)
     if backbone is None or CU in call.batch.forms:
         return None
-    kind = Head[settings["head"]]
-    if backbone is not call.model or call.outer is not None:
-        kind = models.head_of(call.model if call.outer is None else call.outer.model)
+    with_a_head = call if backbone is not call.model else call.outer
+    kind = Head[settings.head] if with_a_head is None else models.head_of(with_a_head.model)
     if kind is Head.OVER_POSITIONS:
         return causes.OVER_POSITIONS
     if not user_code.passes_on(backbone.forward):
@@ -93,25 +89,20 @@ def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
 
 
 def _run_packed(call: Call, packing: Packing, proceed: Proceed) -> Any:
-    model, batch = call.model, call.batch
-    config, tokens = model.config.get_text_config(), batch.tokens
-    padded = by_slot(call, config) | {"inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens}
-    padded["attention_mask"] = (
-        batch.real if batch.mask is None else batch.mask.expand_as(batch.real)
-    )
-    changes: dict[str, Any] = {
-        name: take(x.flatten(0, 1), packing.slots)[None] for name, x in padded.items()
-    }
-    changes |= {"use_cache": False, "return_dict": True}
+    model, tokens, real, mask = call.model, call.batch.tokens, call.batch.real, call.batch.mask
+    padded = by_slot(call, model) | {"inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens}
+    padded["attention_mask"] = real if mask is None else mask.expand_as(real)
+    row = {name: take(x.flatten(0, 1), packing.slots)[None] for name, x in padded.items()}
+    changes: dict[str, Any] = row | {"use_cache": False, "return_dict": True}
     changes |= {"seq_idx": None} if "seq_idx" in call.given else {}
-    if cache_name := _cache_to_keep(call, packing):
-        changes |= {cache_name: Recorder(model.config), "use_cache": True}
+    asked, config = call.given.get("use_cache"), model.config.get_text_config()
+    if packing.may_cache and (getattr(config, "use_cache", False) if asked is None else asked):
+        changes |= {ARGUMENT: Recorder(model.config), "use_cache": True}
 
     with _embedding_on_padded_ids(packing, tokens):
         output = proceed(call.changed(changes, row=packing.row, packing=packing))
-    kind, results = type(output), dict(output)
+    kind, results, packed = type(output), dict(output), output.last_hidden_state
     del output  # so that each packed result is freed once it is padded
-    packed = results["last_hidden_state"]
     for name in results:
         results[name] = _padded(results, name, packing)
     if "pooler_output" in results:
@@ -119,18 +110,6 @@ def _run_packed(call: Call, packing: Packing, proceed: Proceed) -> Any:
     if packing.head_slots is not None:
         results["last_hidden_state"] = take(packed, packing.tokens.flatten()[packing.head_slots], 1)
     return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()
-
-
-def _cache_to_keep(call: Call, packing: Packing) -> str | None:
-    """The name of its argument, if the padded pass would make a cache."""
-    asked = call.given.get("use_cache")
-    wanted = (
-        getattr(call.model.config.get_text_config(), "use_cache", 0) if asked is None else asked
-    )
-    recomputes = call.model.training and torch.is_grad_enabled()
-    if not (wanted and packing.causal) or (recomputes and call.model.is_gradient_checkpointing):
-        return None
-    return next((name for name in CACHES if name in call.forward.names), None)
 
 
 def _padded(results: dict[str, Any], name: str, packing: Packing) -> Any:
@@ -152,20 +131,13 @@ def _padded(results: dict[str, Any], name: str, packing: Packing) -> Any:
     return spread(x, packing.tokens.flatten()) if x.shape[:1] == (length,) else x
 
 
-@contextlib.contextmanager
-def _embedding_on_padded_ids(packing: Packing, ids: Tensor) -> Iterator[None]:
+def _embedding_on_padded_ids(packing: Packing, ids: Tensor) -> Any:
     """An embedding that is no plain lookup gets the padded ids, and its hooks see them too."""
-    now = thread.now  # another thread may run the same module
-
-    def unpack(module: Any, args: tuple[Any, ...]) -> Any:
-        return (ids.to(args[0].device), *args[1:]) if thread.now is now else None
-
-    def pack(module: Any, args: Any, vectors: Tensor) -> Any:
-        return take(vectors.flatten(0, 1), packing.slots)[None] if thread.now is now else None
-
-    with contextlib.ExitStack() as hooks:
-        if not packing.plain_embedding:
-            embedding = models.embedding_of(packing.backbone)
-            hooks.enter_context(embedding.register_forward_pre_hook(unpack, prepend=True))
-            hooks.enter_context(embedding.register_forward_hook(pack))
-        yield
+    if packing.plain_embedding:
+        return contextlib.nullcontext()
+    return around(
+        models.embedding_of(packing.backbone),
+        (1, packing.row.tokens),
+        lambda packed_ids: ids.to(packed_ids.device),
+        lambda vectors: take(vectors.flatten(0, 1), packing.slots)[None],
+    )

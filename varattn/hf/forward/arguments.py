@@ -16,7 +16,7 @@ from varattn.hf import models
 from varattn.hf.forward import pooling
 from varattn.hf.forward.batch import Batch, cache_in
 from varattn.hf.forward.call import Call
-from varattn.hf.forward.documents import CU, IDS, NUMBERS, SEQ_IDX, fits, is_numbered
+from varattn.hf.forward.documents import CU, IDS, NUMBERS, SEQ_IDX, fits
 from varattn.hf.forward.refusals import refuse_if
 from varattn.hf.masks.layers import planned_ahead
 from varattn.hf.rows import to_device
@@ -46,7 +46,7 @@ def labels(call: Call) -> dict[str, Tensor]:
     }
     if batch.packed is None or not wanted or not _may_predict_next_tokens(call):
         return {}
-    firsts = pad(batch.firsts()[:, 1:], (1, 0))
+    firsts = batch.firsts() & (torch.arange(batch.real.shape[1], device=batch.real.device) > 0)
     changes = {n: x.masked_fill(_crossing(call, n, x, firsts), ignored) for n, x in wanted.items()}
     if (count := given.get("num_items_in_batch")) is not None:
         name = list(wanted)[-1]  # the loss reads shift_labels if there are any
@@ -97,7 +97,23 @@ def _attention_mask(call: Call, batch: Batch) -> Any:
     useful = CU in batch.forms or SEQ_IDX in batch.forms or (IDS in batch.forms and images)
     harmless = not tracing.values_are_known() and tracing.closures_are_readable() and not images
     takes_one = "attention_mask" in call.forward.names and cache_in(call.given) is None
-    return batch.real if useful and takes_one and not harmless else None
+    is_ours = useful and not models.doubt_about(call.model, call.model.config.get_text_config())
+    return batch.real if is_ours and takes_one and not harmless else None
+
+
+def settled(call: Call, batch: Batch) -> Batch:
+    """Most masks are only padding. On a GPU that takes a read, which a padded batch has anyway."""
+    unread = list(batch.forms) == [NUMBERS] and tracing.values_are_known(batch.packed)
+    if unread and _has_own_ids(call) and not batch.packed.cpu():
+        return Batch(batch.tokens, batch.real, batch.mask, {})
+    return batch
+
+
+def _has_own_ids(call: Call) -> bool:
+    """Whether giving it the position ids 0, 1, 2... might differ from giving it none."""
+    rotary = getattr(call.model.config, "rope_parameters", None) is not None
+    plain = rotary and call.forward.upstream and models.is_checked(call.model.config)
+    return not plain or cache_in(call.given) is not None
 
 
 def _position_ids(call: Call, batch: Batch) -> Tensor | None:
@@ -106,16 +122,11 @@ def _position_ids(call: Call, batch: Batch) -> Tensor | None:
     takes_them = IDS in call.forward.names and call.given.get(IDS) is None
     if batch.packed is None or not takes_them or models.places_images(model, call.given):
         return None
-    # Most masks are only padding, and then the model must keep the ids that it would make itself.
-    known = True if list(forms) != [NUMBERS] else peek(is_numbered(forms[NUMBERS]))
-    if known is None and cache is None and models.counts_positions_from_zero(model):
-        known = True  # for a plain mask, the ids below are 0, 1, 2...
-    elif known is None and tracing.values_are_known(batch.packed):
-        known = bool(batch.packed.cpu())  # a padded batch waits for the device in any case
-    elif known is None:
+    # A mask that was not read may be only padding. Then the ids below are 0, 1, 2 and so on.
+    is_unread = list(forms) == [NUMBERS] and not tracing.values_are_known(batch.packed)
+    if is_unread and _has_own_ids(call):
         cause = "under torch.compile it cannot supply this model's positions"
         refuse_if(batch.packed, cause, "Give the batch position_ids too.")
-    if not known:
         return None
     ids = batch.since_start(torch.ones_like(batch.real))
     # Dynamic RoPE follows the highest id, so no pad may count past the longest document.
@@ -136,7 +147,7 @@ def with_offset_positions(call: Call) -> Call:
     # The model counts no pad, even an unmasked one.
     pads = batch.tokens == pad_id if batch.tokens.ndim == 2 else torch.zeros_like(batch.real)
     offset = (ids + pad_id + 1 - batch.since_start(pads & batch.real)).masked_fill(pads, pad_id)
-    from_zero = ((ids == 0) & batch.real).any() & (batch.packed | flattened)  # type: ignore[operator]
+    from_zero = ((ids == 0) & batch.real).any() & (batch.packed | flattened)
     call = call.changed({IDS: torch.where(from_zero, offset, ids)})
     if batch.mask is None and peek(from_zero & pads.any(), wait=True) is not False:
         return call.changed({"attention_mask": batch.real})  # or transformers cuts at each pad

@@ -24,7 +24,7 @@ class Batch:
     mask: Any  # the attention_mask that the model has
     forms: Forms
     documents: Documents | None = None  # None if no form says
-    packed: Tensor | None = None  # whether any row has several documents; None likewise
+    packed: Any = None  # a tensor: whether any row has several documents; None likewise
     added_mask: bool = False  # `mask` is one of all ones that we added
 
     def firsts(self) -> Tensor:
@@ -87,9 +87,7 @@ def read_batch(given: dict[str, Any], outer: Batch = NO_TEXT) -> Batch:
     if found is not None and list(forms) == [SEQ_IDX] and mask is None and _would_wait(real):
         found = Documents(found.starts, padded_boundaries(found.starts), None, None)
     packed = None if found is None else found.starts.sum() > rows
-    return Batch(
-        tokens, real, mask, forms, found, packed, inherits and passed_on and outer.added_mask
-    )
+    return Batch(tokens, real, mask, forms, found, packed, passed_on and outer.added_mask)
 
 
 def _real_tokens(tokens: Tensor, mask: Any) -> tuple[Tensor, int | Tensor | None]:

@@ -69,7 +69,7 @@ class Trial(NamedTuple):
 class _State:
     call: Call | None = None
     trial: Trial | None = None
-    generating: bool = False
+    generating: Any = None  # the model whose `generate` is running
 
 
 class _Thread(threading.local):
@@ -92,7 +92,7 @@ def run_as(call: Call, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 @contextlib.contextmanager
-def apart(trial: Trial | None, generating: bool = False) -> Iterator[None]:
+def apart(trial: Trial | None, generating: Any = None) -> Iterator[None]:
     """Inside this, a model's call is no part of any call around it."""
     before = thread.now
     try:
@@ -100,6 +100,24 @@ def apart(trial: Trial | None, generating: bool = False) -> Iterator[None]:
         yield
     finally:
         thread.now = before
+
+
+@contextlib.contextmanager
+def around(module: Any, slots: tuple[int, ...], before: Any, after: Any) -> Iterator[None]:
+    """Change a module's input and output, in this thread's calls whose input has these slots."""
+    now, changed = thread.now, []
+
+    def change_input(_: Any, args: tuple[Any, ...]) -> Any:
+        if thread.now is now and args and args[0].shape[:2] == slots:
+            changed.append(True)
+            return before(args[0]), *args[1:]
+
+    def change_output(_: Any, args: Any, output: Any) -> Any:
+        return after(output) if thread.now is now and changed and changed.pop() else None
+
+    first = module.register_forward_pre_hook(change_input, prepend=True)
+    with first, module.register_forward_hook(change_output):
+        yield
 
 
 def once_a_pass(key: Any, make: Callable[[], Any]) -> Any:

@@ -126,9 +126,7 @@ def read_documents(
 
 def fits(values: Tensor, rows: int, width: int) -> bool:
     """Whether it has a value for each slot, in every row or once for all rows."""
-    return (
-        values.ndim == 2 and values.shape[1] == width and (len(values) == 1 or len(values) == rows)
-    )
+    return values.ndim == 2 and values.shape[1] == width and len(values) in (1, rows)
 
 
 def within_documents(seen: Tensor, starts: Tensor) -> Tensor:

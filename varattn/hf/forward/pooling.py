@@ -77,7 +77,7 @@ def with_pooler_by_document(call: Call, output: Any) -> Any:
     model, packed, outer = call.model, call.batch.packed, call.outer
     is_unused = outer and outer.forward.upstream and models.has_a_token_head(outer.model)
     pools = packed is not None and call.forward.plain and not is_unused and models.has_pooler(model)
-    if not (packed is not None and pools and peek(packed, wait=True)):
+    if not (pools and peek(packed, wait=True)):
         check_output(call, output)
         return output
     each = models.pooled(model, spread(output[0].flatten(0, 1), documents_as_rows(call)))

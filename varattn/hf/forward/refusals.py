@@ -36,12 +36,9 @@ def refuse_what_cannot_be_packed(call: Call) -> None:
             packed = torch.tensor(True) if CU in call.batch.forms else packed
             refuse_if(packed, "it cannot pair an encoder's documents with a decoder's")
         if any(settings.is_prompt_learning for settings in caller.adapters):
-            refuse_if(packed, "prompt tuning and its kin come once a row, not once a document")
-        if (
-            caller.model is not call.model
-            and caller.forward.upstream
-            and models.pools(caller.model)
-        ):
+            refuse_if(packed, "prompt tuning, or a cached prefix, comes only once a row")
+        is_a_head = caller.model is not call.model and caller.forward.upstream
+        if is_a_head and models.pools(caller.model):
             refuse_if(packed, "its head takes several rows an example, as for multiple choice")
     kept = call.given.get("logits_to_keep")
     if isinstance(kept, int) and kept == 1 and not thread.now.generating:
@@ -72,26 +69,26 @@ def refuse_leaks(call: Call) -> None:
 def _leak(call: Call, doubt: str | None) -> str | None:
     """A model with code that we have not checked is tested once, on tiny documents."""
     model, packed = call.model, call.batch.packed
-    if LEAK not in model.__dict__ and check_packing.can_run_inside(call):
+    if not hasattr(model, LEAK) and check_packing.can_run_inside(call):
         # A forward may run collectives, so every rank tests, whatever its own batch is.
         together = distributed.is_available() and distributed.is_initialized()
         if together or (packed is not None and peek(packed) is not False):
             has_own_code = doubt or user_code.own_layers(model.modules())
             setattr(model, LEAK, check_packing.leak_in(call, bool(doubt)) if has_own_code else "")
     untested = doubt and f"{doubt}, and cannot be tested in this call. {check_packing.ADVICE}"
-    return model.__dict__.get(LEAK, untested)
+    return getattr(model, LEAK, untested)
 
 
 def _refuse_positions_along_the_row(call: Call) -> None:
     """Qwen2-VL and its kin place images on three axes, and no one axis says where texts start."""
     given, ids, packed = call.given, call.given.get(IDS), call.batch.packed
-    if isinstance(ids, Tensor) and ids.ndim == 3 and len(ids) == 3 and packed is None:
+    if not isinstance(ids, Tensor):
+        return
+    if ids.ndim == 3 and len(ids) == 3 and packed is None:
         # An example starts where the position is 0 on every axis.
         slots = torch.arange(1, ids.shape[2] + 1, device=ids.device)
         packed = read_batch({**given, IDS: slots * ids.any(0)}).packed
-    elif (
-        not isinstance(ids, Tensor) or ids.ndim == 3 or not models.places_images(call.model, given)
-    ):
+    elif ids.ndim == 3 or not models.places_images(call.model, given):
         return
     cure = "Give position_ids of shape (4, batch, tokens): the text's positions, then those axes."
     refuse_if(packed, "this model places images on three axes", cure)

@@ -81,7 +81,7 @@ def generate(theirs: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if models.has_chosen_varattn(model):
         given = {"input_ids": args[0] if args else kwargs.get("inputs"), **kwargs}
         refusals.refuse_to_generate(read_batch(given).packed)
-    with apart(None, generating=True):
+    with apart(None, generating=model):
         return theirs(model, *args, **kwargs)
 
 
@@ -99,7 +99,7 @@ def compute_loss(theirs: Any, trainer: Any, model: Any, inputs: Any, *args: Any,
 def _model_on_varattn(module: Any) -> Any:
     """The transformers model that a module is, or that PEFT's wrapper holds, if it is ours."""
     model = module if isinstance(module, PreTrainedModel) else next(models.parts_of(module), None)
-    if model is None or AUTOPACK in model.__dict__ or RANKS in model.__dict__:
+    if model is None or AUTOPACK in model.__dict__ or hasattr(model, RANKS):
         return model
     return model if models.has_chosen_varattn(model) else None
 
@@ -115,6 +115,10 @@ def _run(module: Any, model: Any, forward: Forward, function: Any, args: Any, kw
     def again(**others: Any) -> Any:
         return _run(module, model, forward, function, (), others)
 
+    generating = thread.now.generating
+    if outer is None and generating and not models.holds(generating, model):
+        with apart(None):  # such as a reward model that a logits processor calls
+            return _run(module, model, forward, function, args, kwargs)
     if outer is not None and (outer.row is not None or outer.continuous):
         if _is_part_of(outer, model, given):  # whose batch has been dealt with
             return proceed(Call(model, forward, given, row=outer.row, continuous=outer.continuous))
@@ -127,11 +131,13 @@ def _run(module: Any, model: Any, forward: Forward, function: Any, args: Any, kw
     else:
         loaded = model.__dict__.get("peft_config", {}).values()
         adapters = tuple(loaded) if outer is None or outer.again is None else outer.adapters
-    return _stages(Call(model, forward, given, outer, again, adapters), proceed)
+    call = Call(model, forward, given, outer, again, adapters)
+    # Arguments with no names are left to the forward that this one passes them to.
+    return proceed(call) if len(args) > len(names) else _stages(call, proceed)
 
 
 def _stages(call: Call, proceed: Proceed) -> Any:
-    if RANKS in call.model.__dict__ and thread.now.trial is None:
+    if hasattr(call.model, RANKS) and thread.now.trial is None:
         return parallel.run(call, _prepared, proceed)
     if not models.has_chosen_varattn(call.model):  # autopack only counts its passes
         tokens = {name: call.given.get(name) for name in ("input_ids", "inputs_embeds")}
@@ -148,7 +154,7 @@ def _prepared(call: Call) -> Call:
     is_text = models.is_text(call.model.config.get_text_config())
     # `generate` has read its prompts. The ids that it makes restart after right pads.
     given = {**call.given, "position_ids": None} if thread.now.generating else call.given
-    batch = read_batch(given, outer.batch) if is_text else NO_TEXT
+    batch = arguments.settled(call, read_batch(given, outer.batch)) if is_text else NO_TEXT
     if batch is NO_TEXT:
         return call
     is_first = batch.packed is not None and outer.batch.packed is None
@@ -163,4 +169,4 @@ def _is_part_of(outer: Call, model: Any, given: dict[str, Any]) -> bool:
     """A hook or an embedding may call another model, on tokens of its own."""
     tokens = tokens_in(given)
     same = outer.row is None or tokens is None or tokens.shape[:2] == (1, outer.row.tokens)
-    return same and any(part is model for part in outer.model.modules())
+    return same and models.holds(outer.model, model)

@@ -1,7 +1,6 @@
 """The mask function that transformers calls, once a forward pass for each kind of mask."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from varattn.hf.forward.call import thread
 from varattn.hf.masks.layers import hand_over
 from varattn.hf.masks.mask import Mask, Pattern
 from varattn.hf.masks.patterns import recognise
+
+_DECIDE_THE_MASK = ("kv_offset", "mask_function", "attention_mask", "use_vmap")
 
 
 def describe_mask(
@@ -29,9 +30,7 @@ def describe_mask(
         return attention_mask
     size = (batch_size, kv_length) if attention_mask is None else tuple(attention_mask.shape)
     if len(size) != 2 or size[0] != batch_size:
-        raise ValueError(
-            f"attention_mask has shape {size}; it must be ({batch_size}, tokens), or 4-D"
-        )
+        raise ValueError(f"attention_mask has shape {size}; it must be ({batch_size}, T), or 4-D")
     shape, device = (batch_size, q_length, kv_length), torch.device(device)
     call = thread.now.call
     if call is not None and call.continuous:  # only its pattern is read
@@ -42,7 +41,7 @@ def describe_mask(
         return hand_over(Mask(*shape, device, 0, None, None)) if seen is None else seen
 
     mask = described(*shape, device, attention_mask=attention_mask, **kwargs)
-    mask.settled = thread.now.generating or (call is not None and call.row is not None)
+    mask.settled = thread.now.generating is not None or (call is not None and call.row is not None)
     has_its_batch = call is not None and call.batch.tokens.shape[:2] == (batch_size, q_length)
     if call is not None:
         mask.row, mask.weights = call.row, bool(call.setting("output_attentions"))
@@ -54,37 +53,18 @@ def describe_mask(
     return hand_over(mask, has_its_batch)
 
 
-def described(
-    batch: int,
-    queries: int,
-    keys: int,
-    device: torch.device,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | None = None,
-    config: Any = None,
-    use_vmap: bool = False,
-    **_: Any,
-) -> Mask:
-    real = None
-    if attention_mask is not None:
-        whole = masking_utils.prepare_padding_mask(attention_mask, keys, kv_offset)
+def described(batch: int, queries: int, keys: int, device: torch.device, **how: Any) -> Mask:
+    """`how` has the other arguments of transformers' `sdpa_mask`."""
+    real, kv_offset = how.get("attention_mask"), how.get("kv_offset", 0)
+    if real is not None:
+        whole = masking_utils.prepare_padding_mask(real, keys, kv_offset)
         real = whole[:, kv_offset : kv_offset + keys].bool()
-    build = functools.partial(
-        _build,
-        *(batch, queries, keys),
-        q_offset=q_offset + 0,  # a copy: a static cache advances this tensor in place
-        kv_offset=kv_offset,
-        mask_function=mask_function,
-        attention_mask=attention_mask,
-        allow_is_causal_skip=False,
-        use_vmap=use_vmap,
-        device=device,
-    )
-    mask = Mask(
-        batch, queries, keys, device, q_offset - kv_offset, recognise(mask_function), build, real
-    )
+    q_offset = how.get("q_offset", 0) + 0  # a copy: a static cache advances this tensor in place
+    whole_mask = {name: how[name] for name in _DECIDE_THE_MASK if name in how}
+    whole_mask |= {"q_offset": q_offset, "allow_is_causal_skip": False, "device": device}
+    build = functools.partial(_build, batch, queries, keys, **whole_mask)
+    found = recognise(how.get("mask_function", masking_utils.causal_mask_function))
+    mask = Mask(batch, queries, keys, device, q_offset - kv_offset, found, build, real)
     pattern = Pattern(right=0) if mask.pattern is None else mask.pattern
     if pattern.chunk_origin is not None:
         pattern.chunk_origin = pattern.chunk_origin - kv_offset
@@ -93,9 +73,8 @@ def described(
         if pattern.images.shape[0] != batch or pattern.images.shape[1] != keys:
             mask.pattern = None
     if pattern.right != 0 and not pattern.counts_slots and not pattern.chunk:
-        mask.packable = pattern.groups is not None or (
-            queries == keys and models.may_be_packed(config)
-        )
+        is_own = queries == keys and models.may_be_packed(how.get("config"))
+        mask.packable = pattern.groups is not None or is_own
         mask.first_query = 0  # every query sees every key, so its offset does not matter
     return mask
 

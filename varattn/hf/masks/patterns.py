@@ -23,15 +23,10 @@ def recognise(function: Callable[..., Any]) -> Pattern | None:
 
 def mask_function_of(causal: bool, window: int | None) -> Callable[..., Any]:
     """From the keywords of a call that brought no mask."""
+    name = "causal_mask_function" if causal else "bidirectional_mask_function"
     if window is None:
-        return (
-            masking_utils.causal_mask_function
-            if causal
-            else masking_utils.bidirectional_mask_function
-        )
-    if causal:
-        return masking_utils.sliding_window_causal_mask_function(window)
-    return masking_utils.sliding_window_bidirectional_mask_function(window - 1)
+        return getattr(masking_utils, name)
+    return getattr(masking_utils, f"sliding_window_{name}")(window if causal else window - 1)
 
 
 def _code_of(factory: str, *arguments: Any) -> CodeType | None:

@@ -41,9 +41,8 @@ def work_out(mask: Mask, documents: Documents | None, dense: bool) -> OnDevice:
         # Attention both ways over a cache: eager attention also sees its unwritten slots.
         sees_ahead = pattern.right != 0 and mask.packable and mask.queries != mask.keys
         # Each of vmap's examples would need a plan of its own.
-        dense = sees_ahead or tracing.is_mapped_over(
-            mask.real, pattern.groups, pattern.images, starts
-        )
+        mapped = tracing.is_mapped_over(mask.real, pattern.groups, pattern.images, starts)
+        dense = sees_ahead or mapped
         if not dense and isinstance(first, int) and first == 0 and pattern.images is None:
             found = _with_no_read(mask, pattern, documents)
         if not dense and found is None:
@@ -51,9 +50,7 @@ def work_out(mask: Mask, documents: Documents | None, dense: bool) -> OnDevice:
     return functools.partial(to_device, dense_mask(mask, documents)) if found is None else found
 
 
-def _planner(
-    keys: int, pattern: Pattern, cuts: Cuts, hints: Any = None, group: Any = None
-) -> OnDevice:
+def _planner(keys: int, pattern: Pattern, cuts: Cuts, hints: Any = None, group: Any = None) -> Any:
     """Without `hints` the cuts are on the host. With `group`, each rank has one slice of them."""
     if hints is None:
         hints = [longest(cu.diff()) if tracing.values_are_known() else None for cu in cuts[:2]]
@@ -144,9 +141,8 @@ def _after_one_read(mask: Mask, pattern: Pattern, starts: Tensor | None) -> OnDe
         if pattern.images is not None:  # whether chains can describe them is not known yet
             return None
         cuts, extent = sequences.cut_when_run(*rows, mask.device)
-        return lambda device: Planned(
-            functools.partial(table.attend, cuts.to(device), extent, pattern.window), mask.keys
-        )
+        fixed = extent, pattern.window
+        return lambda on: Planned(functools.partial(table.attend, cuts.to(on), *fixed), mask.keys)
     rows = rows.on_the_host()
     if mask.packable:  # so that a cache's unwritten slots are not copied
         rows = rows._replace(keys=min(mask.keys, int(rows.first_query) + mask.queries))

@@ -1,10 +1,10 @@
 """`context_parallel` and its batches. Importing this loads none of transformers."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from varattn.api.parallel.ranks import process_group
-from varattn.hf import NAME, RANKS
+from varattn.hf import NAME, RANKS, user_code
 from varattn.hf.autopack.api import Model, models_in
 from varattn.hf.parallel.slices import slice_of
 from varattn.plan.checks import require_flag
@@ -33,20 +33,21 @@ def context_parallel(model: Model, group: Any, *, enabled: bool = True) -> Model
             refuse(causes.of_the_model(found, models.backbone_in(found)))
             found.set_attn_implementation(NAME)
             register.choose(found)
+        ranks = _Ranks(group, not user_code.passes_on(found.forward))
         for part in models.parts_of(found):
             vars(part).pop(RANKS, None)
-            vars(part).update({RANKS: _Ranks(group)} if enabled else {})
+            vars(part).update({RANKS: ranks} if enabled else {})
     return model
 
 
-class _Ranks:
-    def __init__(self, group: Any) -> None:
-        self.group = group
+class _Ranks(NamedTuple):
+    group: Any
+    own_forward: bool  # a direct call of that reaches only the backbone's wrapper
 
     def __deepcopy__(self, memo: Any) -> "_Ranks":
         return self  # a process group cannot be copied
 
-    def __reduce__(self) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError(
             "a model under varattn.context_parallel cannot be pickled, as its process group "
             "cannot; use save_pretrained, or first call context_parallel with enabled=False"

@@ -50,9 +50,8 @@ def _sliced(call: Call, complete: Callable[[Call], Call]) -> tuple[Call, Tensor 
     whole = arguments.with_offset_positions(complete(call.changed(_whole_row(call, group))))
     batch, config = whole.batch, model.config.get_text_config()
     total, positions = batch.real.shape[1], whole.given["position_ids"]
-    if positions is None:
-        positions = models.default_positions(config, batch.tokens, batch.real)
-        positions = positions if batch.packed is None or not batch.packed else None
+    if positions is None and not batch.packed:
+        positions = models.default_positions(model, batch.tokens, batch.real)
     refuse(_why_not(whole, positions))
 
     width = total // group.size()
@@ -63,7 +62,7 @@ def _sliced(call: Call, complete: Callable[[Call], Call]) -> tuple[Call, Tensor 
     for_the_loss, weight = _loss_arguments(call, whole.given, own, group)
     row = PackedRow(_cuts(batch), width, total, False, True, group)
     # A result for the whole row is wrong for a slice too, as it is for a packed row.
-    batch = dataclasses.replace(batch, tokens=tokens_in(call.given), packed=torch.tensor(True))
+    batch = dataclasses.replace(batch, tokens=batch.tokens[:, own], packed=torch.tensor(True))
     return call.changed(changes | for_the_loss, batch=batch, row=row, is_first=True), weight
 
 
@@ -131,14 +130,12 @@ def _cuts(batch: Batch) -> Cuts:
     return Cuts(cu, cu)
 
 
-def _loss_arguments(
-    call: Call, whole: dict[str, Any], own: slice, group: Any
-) -> tuple[dict[str, Any], Tensor | None]:
+def _loss_arguments(call: Call, whole: dict[str, Any], own: slice, group: Any) -> tuple[Any, Any]:
     """The arguments that make the slices' losses add up to the whole row's, and a loss's weight."""
     model, given, labels = call.model, call.given, whole["labels"]
     if models.is_backbone(model):
-        if labels is None and given.get("shift_labels") is not None:
-            refuse("a forward of your own that takes shift_labels must be called as model(...)")
+        if vars(model)[RANKS].own_forward or (labels is None and "shift_labels" in given):
+            refuse("a forward that you have put on the model must be called as model(...)")
         return {}, None
     if labels is None:
         return {}, None
