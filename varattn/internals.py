@@ -4,6 +4,8 @@ Each has a test in tests/test_internals.py, which runs on the oldest and newest 
 """
 
 import contextlib
+import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -58,19 +60,24 @@ def is_mapped(x: Tensor) -> bool:
     return functorch.is_batchedtensor(x)
 
 
+# These two run on every module at each pass of `autopack`, so they call no Python for a module.
+
+
 def modules_in(root: Any, but: Any = None) -> list[Any]:
-    """`root.modules()` without one part, and several times as fast."""
+    """`root.modules()` without one part."""
     found = [root]
     for module in found:
-        found += [x for x in module._modules.values() if x is not None and x is not but]
-    return found
+        if module is not None and module is not but and module._modules:
+            found += module._modules.values()
+    return [module for module in found if module is not None and module is not but]
 
 
 def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
     """The modules' forward and backward hooks, and those that torch runs on every module."""
     names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    shared = [x for name in names if (x := getattr(torch.nn.modules.module, f"_global{name}"))]
-    return shared + [x for module in modules for name in names if (x := vars(module)[name])]
+    shared = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
+    own = map(operator.itemgetter(*names), map(vars, modules))
+    return list(filter(None, itertools.chain(shared, *own)))
 
 
 def has_backward_hooks(module: Any) -> bool:

@@ -27,19 +27,34 @@ def take(x: Tensor, index: Indices, dim: int = 0) -> Tensor:
 
 def spread(x: Tensor, tokens: Indices, dim: int = 0, pad: float | None = None) -> Tensor:
     """Put the axes of `tokens` in the place of x's axis `dim`. A token of -1 gives a pad."""
-    flat = tokens.flatten()
-    padded = take(x, flat.clip(min=0), dim)
-    fill_pads(padded.movedim(dim, 0), flat, pad)
-    return padded.unflatten(dim, tokens.shape)
+    padded = _Spread.apply(x.movedim(dim, 0), tokens.flatten(), pad)
+    return padded.movedim(0, dim).contiguous().unflatten(dim, tokens.shape)
 
 
-def fill_pads(x: Tensor, tokens: Indices, pad: float | None = None) -> None:
+class _Spread(torch.autograd.Function):
+    """Autograd would copy the padded gradient twice to clear its pads, and logits are large."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Indices, pad: float | None) -> Tensor:
+        ctx.tokens, ctx.shape = tokens, x.shape
+        return with_pads_filled(take(x, tokens.clip(min=0)), tokens, pad)
+
+    @staticmethod
+    def backward(ctx: Any, padded: Tensor) -> tuple[Tensor, None, None]:
+        slots = np.flatnonzero(ctx.tokens >= 0)
+        index, parts = to_device(ctx.tokens[slots], padded.device), take(padded, slots)
+        sums = padded.new_zeros(ctx.shape)
+        if padded.is_cpu:  # as in `take`
+            return sums.index_add_(0, index, parts), None, None
+        return sums.index_put_((index,), parts, accumulate=True), None, None
+
+
+def with_pads_filled(x: Tensor, tokens: Indices, pad: float | None = None) -> Tensor:
     """Without `pad`, the values rise along the last axis, so a norm or a deviation is not 0."""
-    if len(empty := np.flatnonzero(tokens < 0)):
-        rising = pad is None and x.ndim > 1
-        values = torch.linspace(0.5, 1, x.shape[-1], device=x.device) if rising else None
-        values = x.new_full((), pad or 0) if values is None else values.to(x.dtype)
-        x[to_device(empty, x.device)] = values
+    values = x.new_full((), pad or 0)
+    if pad is None and x.ndim > 1:
+        values = torch.linspace(0.5, 1, x.shape[-1], device=x.device)
+    return x.index_put_((to_device(np.flatnonzero(tokens < 0), x.device),), values.to(x.dtype))
 
 
 def numbered(marks: Marks) -> Indices:

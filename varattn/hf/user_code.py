@@ -43,10 +43,9 @@ def own_hook(modules: Iterable[Any]) -> str | None:
     return next(filter(None, map(unknown, hooks)), None)
 
 
-def own_layers(modules: Iterable[Any], trusted: Collection[str] = ()) -> list[str]:
+def own_layers(modules: list[Any], trusted: Collection[str] = ()) -> list[str]:
     """The forwards that a user has written, or has put in the place of a module's own."""
-    names = (
-        unknown(x.forward) if "forward" in vars(x) else _unknown_in_class(type(x).forward)
-        for x in modules
-    )
+    kinds: Any = dict.fromkeys(map(type, modules))
+    names = [_unknown_in_class(kind.forward) for kind in kinds]
+    names += [unknown(x.forward) for x in modules if "forward" in x.__dict__]
     return [name for name in names if name is not None and name not in trusted]

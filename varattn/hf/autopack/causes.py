@@ -76,8 +76,9 @@ def is_a_plain_lookup(model: Any, embedding: Any) -> bool:
 def draws_at_random(modules: list[Any], config: Any) -> bool:
     """Whether dropout, or other noise, is at work in any of these modules."""
     training = [x for x in modules if x.training]
-    rates = [x.p for x in training if "Dropout" in type(x).__name__ and hasattr(x, "p")]
+    rates = [getattr(x, "p", 0) for x in training if "Dropout" in type(x).__name__]
+    others = [vars(x) for x in training if not type(x).__module__.startswith("torch.")]
     # Most layers copy their rates from the config. A few read that of attention from it each time.
-    rates += [getattr(config, "attention_dropout", 0)] if training else []
-    floats = (name for x in training for name, y in vars(x).items() if type(y) is float and y)
-    return any(rates) or any(word in name for name in floats for word in _RANDOM)
+    rates += [getattr(config, "attention_dropout", 0)] if others else []
+    names = {name for x in others for name, rate in x.items() if type(rate) is float and rate}
+    return any(rates) or any(word in name for name in names for word in _RANDOM)

@@ -13,12 +13,12 @@ from varattn.hf import models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.plan import Packing
 from varattn.hf.forward.call import Call, Proceed, around
-from varattn.hf.rows import fill_pads, numbered, spread, take, to_device
+from varattn.hf.rows import numbered, spread, take, to_device, with_pads_filled
 from varattn.internals import hook_tables, modules_in
 
 # For a moment the logits exist both packed and padded, which a smaller saving is not worth.
 _MOST_KEPT = 7 / 8
-_PIECES = 64  # in which logits move within their tensor
+_PIECES = 256  # in which logits move within their tensor
 
 
 def plans_ahead(call: Call) -> bool:
@@ -126,5 +126,4 @@ def _in_one_tensor(layer: Any, hidden: Tensor, places: Indices) -> Tensor:
     step = -(-len(flat) // _PIECES)
     for begin in reversed(range(0, len(flat), step)):
         logits[begin : begin + step] = take(logits, flat[begin : begin + step].clip(min=0))
-    fill_pads(logits, flat)
-    return logits.unflatten(0, places.shape)
+    return with_pads_filled(logits, flat).unflatten(0, places.shape)

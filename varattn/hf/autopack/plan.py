@@ -71,9 +71,9 @@ def plan(call: Call, backbone: Any, head: Head, settings: Settings) -> Packing |
         return fault
     tokens = np.where(host["shown"], layout.tokens, -1)
     row = PackedRow(layout.cuts, count, width, layout.shares, keeps_holes)
-    recomputes = (x.training and x.__dict__.get("gradient_checkpointing") for x in layers)
+    recomputes = [x for x in layers if x.__dict__.get("gradient_checkpointing") and x.training]
     decodes = causal or getattr(config, "is_decoder", True)
-    may_cache = decodes and not (torch.is_grad_enabled() and any(recomputes))
+    may_cache = decodes and not (torch.is_grad_enabled() and recomputes)
     for_the_head = host["scored"], host["columns"]
     return Packing(backbone, layout.slots, tokens, row, may_cache, is_plain, *for_the_head)
 

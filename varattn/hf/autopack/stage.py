@@ -58,7 +58,12 @@ def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
     elif not tracing.is_plain_python():
         cause = cause or state.TRACED
     elif cause is None:
-        if call.forward.own and settings.reads_pads is None and thread.now.trial is None:
+        if (
+            call.forward.own
+            and width > 1
+            and settings.reads_pads is None
+            and thread.now.trial is None
+        ):
             settings.reads_pads = check_packing.sides_read_by(call)
         is_backbone = call.forward.plain and models.is_backbone(model)
         if not (head.plans_ahead(call) or is_backbone):
@@ -77,7 +82,7 @@ def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
 
 def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
     backbone = models.backbone_in(call.model)
-    if backbone is None or CU in call.batch.forms:
+    if backbone is None or CU in call.batch.forms or call.batch.tokens.shape[1] == 1:
         return None
     with_a_head = call if backbone is not call.model else call.outer
     kind = Head[settings.head] if with_a_head is None else models.head_of(with_a_head.model)

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from varattn.backends.boundaries import peek, raise_if
 from varattn.hf import LEAK, check_packing, models, user_code
-from varattn.hf.forward.batch import cache_in, read_batch
+from varattn.hf.forward.batch import read_batch
 from varattn.hf.forward.call import Call, thread
 from varattn.hf.forward.documents import CU, IDS
 
@@ -30,7 +30,7 @@ def refuse_to_generate(packed: Tensor | None) -> None:
 
 
 def refuse_what_cannot_be_packed(call: Call) -> None:
-    packed, cache = call.batch.packed, cache_in(call.given)
+    packed = call.batch.packed
     for caller in call.callers() if call.is_first else ():
         if models.has_two_sides(caller.model):  # it would take the boundaries for its decoder's too
             packed = torch.tensor(True) if CU in call.batch.forms else packed
@@ -43,6 +43,9 @@ def refuse_what_cannot_be_packed(call: Call) -> None:
     kept = call.given.get("logits_to_keep")
     if isinstance(kept, int) and kept == 1 and not thread.now.generating:
         refuse_to_generate(packed)
+
+
+def refuse_a_packed_cache(cache: Any) -> None:
     if (was_packed := getattr(cache, _WAS_PACKED, None)) is not None:
         cause = "its cache holds several documents in a row, and new tokens would see them all"
         refuse_if(was_packed & (cache.get_seq_length() > 0), cause, _ONE_PROMPT)
@@ -73,7 +76,7 @@ def _leak(call: Call, doubt: str | None) -> str | None:
         # A forward may run collectives, so every rank tests, whatever its own batch is.
         together = distributed.is_available() and distributed.is_initialized()
         if together or (packed is not None and peek(packed) is not False):
-            has_own_code = doubt or user_code.own_layers(model.modules())
+            has_own_code = doubt or user_code.own_layers(list(model.modules()))
             setattr(model, LEAK, check_packing.leak_in(call, bool(doubt)) if has_own_code else "")
     untested = doubt and f"{doubt}, and cannot be tested in this call. {check_packing.ADVICE}"
     return getattr(model, LEAK, untested)

@@ -13,7 +13,7 @@ from varattn.hf import AUTOPACK, RANKS, models, user_code
 from varattn.hf.attention import continuous
 from varattn.hf.autopack import stage as autopack
 from varattn.hf.forward import arguments, pooling, refusals
-from varattn.hf.forward.batch import NO_TEXT, read_batch, tokens_in
+from varattn.hf.forward.batch import NO_TEXT, Batch, cache_in, read_batch, tokens_in
 from varattn.hf.forward.call import Call, Forward, Proceed, apart, run_as, thread
 from varattn.hf.parallel import stage as parallel
 from varattn.internals import constant_when_traced
@@ -150,7 +150,10 @@ def _stages(call: Call, proceed: Proceed) -> Any:
 
 def _prepared(call: Call) -> Call:
     """The call with its batch read, checked, and given what its documents need."""
-    outer = call if call.outer is None else call.outer
+    outer, tokens = call if call.outer is None else call.outer, tokens_in(call.given)
+    refusals.refuse_a_packed_cache(cache_in(call.given))
+    if tokens is None or tokens.shape[1] == 1:  # a step of decoding is short, and has no documents
+        return call if tokens is None else call.changed(batch=Batch(tokens, NO_TEXT.real, None, {}))
     is_text = models.is_text(call.model.config.get_text_config())
     # `generate` has read its prompts. The ids that it makes restart after right pads.
     given = {**call.given, "position_ids": None} if thread.now.generating else call.given
