@@ -1,6 +1,7 @@
 """The rules of the layout that docs/contributing.md states."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -54,6 +55,17 @@ def test_imports_point_one_way():
         "plan",
         "transformers",
     }
+
+
+def test_the_modules_of_hf_form_no_cycle():
+    """Imports inside functions count too."""
+    files = {".".join(path.with_suffix("").parts): x for path, x in sources("varattn/hf").items()}
+    needs = {
+        name: {".".join(x[:n]) for x in imports(text) for n in (len(x), len(x) - 1)} & set(files)
+        for name, text in files.items()
+    }
+    graphlib.TopologicalSorter(needs).prepare()
+    assert "varattn.hf.forward.wrapper" in needs["varattn.hf.register"]
 
 
 @pytest.mark.parametrize(

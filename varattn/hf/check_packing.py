@@ -66,7 +66,7 @@ def check_packing(model: torch.nn.Module) -> PackingReport:
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     report = _check(model, model)
     if report:
-        trusted = frozenset(user_code.own_layers(list(model.modules())))
+        trusted = frozenset(user_code.own_layers(model.modules()))
         for part in model.modules():
             if vars(part).get(LEAK) == "":
                 setattr(part, TRUSTED, trusted)

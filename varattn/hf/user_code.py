@@ -35,17 +35,14 @@ def unknown(function: Any) -> str | None:
     return next((x for x in names if x.startswith(_BY_THE_BATCH) or not x.startswith(_KNOWN)), None)
 
 
-_unknown_in_class = functools.lru_cache(1024)(unknown)
-
-
 def own_hook(modules: Iterable[Any]) -> str | None:
     hooks = (hook for table in hook_tables(modules) for hook in list(table.values()))
     return next(filter(None, map(unknown, hooks)), None)
 
 
-def own_layers(modules: list[Any], trusted: Collection[str] = ()) -> list[str]:
+def own_layers(modules: Iterable[Any], trusted: Collection[str] = ()) -> list[str]:
     """The forwards that a user has written, or has put in the place of a module's own."""
-    kinds: Any = dict.fromkeys(map(type, modules))
-    names = [_unknown_in_class(kind.forward) for kind in kinds]
-    names += [unknown(x.forward) for x in modules if "forward" in x.__dict__]
+    # Modules of one class have the same forward, unless it was replaced.
+    distinct = {id(x) if "forward" in x.__dict__ else type(x): x for x in modules}.values()
+    names = (unknown(x.forward) for x in distinct)
     return [name for name in names if name is not None and name not in trusted]

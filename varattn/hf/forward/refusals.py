@@ -76,7 +76,7 @@ def _leak(call: Call, doubt: str | None) -> str | None:
         # A forward may run collectives, so every rank tests, whatever its own batch is.
         together = distributed.is_available() and distributed.is_initialized()
         if together or (packed is not None and peek(packed) is not False):
-            has_own_code = doubt or user_code.own_layers(list(model.modules()))
+            has_own_code = doubt or user_code.own_layers(model.modules())
             setattr(model, LEAK, check_packing.leak_in(call, bool(doubt)) if has_own_code else "")
     untested = doubt and f"{doubt}, and cannot be tested in this call. {check_packing.ADVICE}"
     return getattr(model, LEAK, untested)
