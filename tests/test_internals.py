@@ -53,6 +53,8 @@ def test_a_modules_parts_and_hooks():
         [root, right],
         [],
     )
+    left.compile()
+    assert [internals.is_compiled(x) for x in (left, right)] == [True, False]
     kinds = ("forward_pre", "forward", "full_backward_pre", "full_backward")
     for owner, prefix in ((right, "register_"), (torch.nn.modules.module, "register_module_")):
         for kind in kinds:

@@ -80,8 +80,13 @@ def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
     return list(filter(None, itertools.chain(shared, *own)))
 
 
-def has_backward_hooks(module: Any) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+def has_backward_hooks(x: torch.nn.Module | Tensor) -> bool:
+    return bool(x._backward_hooks or getattr(x, "_backward_pre_hooks", None))
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -136,9 +136,7 @@ def test_each_adapter_that_the_table_trusts(method, monkeypatch):
 def test_adapters_that_act_by_row():
     first = "base_model.model.model.layers.0.self_attn.v_proj"
     assert varattn.check_packing(with_adapter("LILY")).module == first
-    assert (
-        varattn.check_packing(with_adapter("LORA", alora_invocation_tokens=[3, 4])).module == first
-    )
+    assert varattn.check_packing(with_adapter("LILY", False)).module == first
     untrained = varattn.check_packing(with_adapter("LORA", False, alora_invocation_tokens=[3, 4]))
     assert (untrained.apart, "activated LoRA" in untrained.why) == (False, True)
     prompted = varattn.check_packing(with_adapter("PROMPT_TUNING", num_virtual_tokens=3))
@@ -205,11 +203,12 @@ class Remote(transformers.PreTrainedModel):
 class Mix(torch.nn.Module):
     def __init__(self, share):
         super().__init__()
-        self.share, self.calls = share, 0
+        self.share, self.calls, self.log = share, 0, []
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
         self.calls += 1
+        self.log.append(len(x))
         self.seen += torch.rand(())
         return x + self.share * x.roll(1, 1)
 
@@ -235,7 +234,14 @@ class TestOnTheFirstPackedBatch:
             with torch.autocast("cpu", torch.bfloat16):
                 model(self.ids, self.positions)["logits"].sum().backward()
             gradients = [x.grad.tolist() for x in model.parameters()]
-            return seen, gradients, model.mix.calls, model.mix.seen.item(), torch.rand(1).item()
+            return (
+                seen,
+                gradients,
+                model.mix.log,
+                model.mix.calls,
+                model.mix.seen.item(),
+                torch.rand(1).item(),
+            )
 
         assert run(True) == run(False)
 
@@ -261,6 +267,19 @@ class TestOnTheFirstPackedBatch:
             model(self.ids, self.positions, 2)
         assert varattn.check_packing(supplier)
         assert model(self.ids, self.positions, 2).shape == (1, 3, 8)
+
+    def test_a_leak_through_a_weight_that_is_still_zero(self):
+        model = Remote(torch.nn.Parameter(torch.zeros(8)))
+        with pytest.raises(NotImplementedError, match=r"mix \(Mix\) carries"):
+            model(self.ids, self.positions)
+        assert not model.mix.share.any()
+
+    def test_one_of_torchs_layers_that_mixes_tokens(self):
+        model = build("llama")
+        mixer = torch.nn.TransformerEncoderLayer(64, 2, 16, batch_first=True)
+        model.model.norm = torch.nn.Sequential(model.model.norm, mixer)
+        with pytest.raises(NotImplementedError, match=r"model.norm.1"):
+            model(self.ids, position_ids=self.positions)
 
     def test_a_layer_of_ones_own_in_a_checked_type(self):
         model = build("llama")

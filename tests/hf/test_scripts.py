@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import types
+import warnings
 
 import accelerate
 import peft
@@ -76,7 +77,7 @@ class TestHooksAndLayers:
             with getattr(on[0], f"{on[1]}{kind}_hook")(note):
                 return training(model), torch.tensor(shapes)
 
-        compare(script, cause="the hook .*note would see")
+        compare(script, cause="the hook .*note .line")
 
     def test_it_packs_again_once_the_hook_is_gone(self):
         model = varattn.autopack(tiny("llama"))
@@ -112,13 +113,16 @@ class TestHooksAndLayers:
 
         compare(script, DISTINCT)
 
-    @pytest.mark.parametrize("how", ["module", "forward", "disguised forward"])
+    @pytest.mark.parametrize("how", ["module", "torch's", "forward", "disguised forward"])
     def test_a_layer_of_ones_own(self, how):
         def script(model):
             norm = model.model.norm
             forward = lambda x, usual=norm.forward: steer(usual(x))  # noqa: E731
-            if how == "module":
-                model.model.norm = torch.nn.Sequential(norm, Steered())
+            if "forward" not in how:
+                mixer = torch.nn.TransformerEncoderLayer(48, 2, 8, 0, batch_first=True)
+                model.model.norm = torch.nn.Sequential(
+                    norm, Steered() if how == "module" else mixer
+                )
             else:
                 norm.forward = (
                     forward if how == "forward" else functools.wraps(norm.forward)(forward)
@@ -134,6 +138,15 @@ class TestHooksAndLayers:
             return training(model)
 
         compare(script, DISTINCT)
+
+    def test_it_clears_no_other(self):
+        def script(model):
+            model.model.norm.forward = lambda x: x * 2
+            varattn.check_packing(model)
+            model.model.layers[0].mlp.forward = lambda x: steer(x)
+            return training(model)
+
+        compare(script, cause="would see one packed row")
 
     @pytest.mark.parametrize("tool", ["flops", "accelerate", "checkpoints", "recorders"])
     def test_the_hooks_of_known_libraries(self, tool):
@@ -261,8 +274,42 @@ class TestPads:
 
         compare(script, REAL + 2, None if packs else "reads the slots of pads")
 
+    def test_one_whose_weights_are_still_zero_and_that_needs_a_label_a_row(self):
+        class Own(transformers.LlamaForCausalLM):
+            def forward(self, labels, **batch):
+                return (self.lm_head(self.model(**batch)[0].mean(1))[:, 0] - labels).square().sum()
+
+        def script(model):
+            model.__class__ = Own
+            model.lm_head.weight.data.zero_()
+            loss = model(torch.ones(3), **padded(ROWS))
+            return torch.autograd.grad(loss, model.lm_head.weight)[0] / 100
+
+        compare(script, cause="reads the slots of pads")
+
+    @pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(abs)])
+    @pytest.mark.parametrize("pick", [lambda x: x.logits, lambda x: x.hidden_states[1]])
+    def test_a_gradient_that_would_skip_a_padded_copy_raises(self, watch, pick):
+        output = varattn.autopack(tiny("llama"))(**with_labels(ROWS), output_hidden_states=True)
+        watch(pick(output))
+        with pytest.raises(NotImplementedError, match="enabled=False"):
+            output.loss.backward()
+
 
 class TestCalls:
+    @pytest.mark.parametrize("how", ["checkpointed", "compiled", "compiled in place"])
+    def test_a_backbone_that_is_wrapped(self, how):
+        eager, ours = tiny("llama"), varattn.autopack(tiny("llama", use_cache=False))
+        torch.compiler.reset()
+        warnings.filterwarnings("ignore", "varattn leaves .* tracers")
+        if how == "compiled in place":
+            ours.model.compile(backend="eager")
+        else:
+            compiled = functools.partial(torch.compile, backend="eager")
+            ours.model = (compiled if how == "compiled" else checkpoint_wrapper)(ours.model)
+        assert_close(*(list(training(x).values()) for x in (ours, eager)))
+        assert (varattn.stats(ours).tokens == varattn.stats(ours).slots) == ("compiled" in how)
+
     @pytest.mark.parametrize("name", ["", "model"])
     def test_forward_itself_with_arguments_by_position(self, name):
         compare(
@@ -283,9 +330,16 @@ class TestCalls:
 
         compare(script, DISTINCT)
 
-    def test_a_loss_function_of_ones_own_gets_padded_logits(self):
+    @pytest.mark.parametrize("owner", ["model", "class"])
+    def test_a_loss_function_of_ones_own_gets_padded_logits(self, owner):
+        def loss(logits, labels, **_):
+            return logits[:, :20].square().mean()
+
+        class Own(transformers.LlamaForCausalLM):
+            loss_function = staticmethod(loss)
+
         def script(model):
-            model.loss_function = lambda logits, labels, **_: logits[:, :20].square().mean()
+            setattr(model, *(("loss_function", loss) if owner == "model" else ("__class__", Own)))
             return training(model)
 
         compare(script, DISTINCT)

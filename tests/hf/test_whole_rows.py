@@ -12,6 +12,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.functional import cross_entropy
 from transformers.integrations.neftune import activate_neftune
 
+import varattn
 from tests import models as batches
 from tests.models import assert_close, examples, flattened, in_one_form, padded, pair, with_labels
 from tests.targets import one_process
@@ -123,11 +124,28 @@ class TestHeads:
             for x in twins(Reward, "llama")
         )
         a, b, c = ROWS
-        ids = torch.tensor([[0, *a, *b], [*c, *[0] * 8]])
-        numbers = torch.tensor([[0] + [1] * 9 + [2] * 4, [1] * 6 + [0] * 8])
-        positions = torch.tensor([[0, *range(9), *range(4)], [*range(6), *[0] * 8]])
+        ids = torch.tensor([[*a, *b, 0], [*c, *[0] * 8]])
+        numbers = torch.tensor([[1] * 9 + [2] * 4 + [0], [1] * 6 + [0] * 8])
+        positions = torch.tensor([[*range(9), *range(4), 0], [*range(6), *[0] * 8]])
         for how in ({"attention_mask": numbers}, {"position_ids": positions}):
             assert_close(ours(ids, **how).logits, eager(**padded(ROWS)).logits)
+
+    def test_a_document_of_one_token_that_is_also_the_pad(self):
+        (eager, ours), rows = twins(Reward, "llama"), [[5, 6], [0], [7]]
+        assert_close(
+            ours(**packed(rows=rows)).logits,
+            torch.cat([eager(torch.tensor([x])).logits for x in rows]),
+        )
+
+    def test_a_head_that_was_replaced_by_one_that_reads_pads(self):
+        class Mean(torch.nn.Module):
+            def forward(self, hidden):
+                return hidden.mean(1)[:, :2]
+
+        eager, ours = twins(transformers.RobertaForSequenceClassification, "roberta")
+        eager.classifier = ours.classifier = Mean()
+        with pytest.warns(varattn.PerformanceWarning, match="reads the slots of pads"):
+            assert_close(ours(**packed()).logits, eager(**padded(ROWS)).logits)
 
     def test_labels_must_match_the_documents(self):
         with pytest.raises(ValueError, match="each of this batch's 3 documents"):
@@ -164,7 +182,7 @@ class TestHeads:
         model, batch = build(Reward, "llama"), packed()
         with pytest.raises(NotImplementedError, match="in place of inputs_embeds"):
             model(inputs_embeds=model.model.embed_tokens(batch.pop("input_ids")), **batch)
-        with pytest.raises(NotImplementedError, match="its mc_logits has one result"):
+        with pytest.raises(NotImplementedError, match="'mc_logits' has one result"):
             build(transformers.GPT2DoubleHeadsModel, "gpt2")(**packed())
 
     @each_form

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,14 +14,9 @@ from torch import Tensor
 from varattn import internals
 from varattn.hf import user_code
 
-
-class Seen(NamedTuple):
-    made_by: str  # the module whose code ran last: the caller for an input, itself for an output
-    values: Tensor
-
-
-# By the module's name, "in" or "out", the number of its call, and the tensor's place.
-Record = dict[tuple[str, str, int, str], Seen]
+# By a module's name, "in" or "out", the number of its call, and the tensor's place. With a tensor
+# is the module whose code ran last: the caller for an input, and the module itself for an output.
+Record = dict[tuple[str, str, int, str], tuple[str, Tensor]]
 
 
 @contextlib.contextmanager
@@ -33,7 +28,7 @@ def recorded(model: torch.nn.Module, tokens: int) -> Iterator[Record]:
     def note(name: str, side: str, given: Any) -> None:
         for place, x in tensors_in(given):
             if x.ndim >= 3 and tokens in x.shape:
-                record[name, side, calls[name], place] = Seen(running[-1], x.to("cpu", copy=True))
+                record[name, side, calls[name], place] = running[-1], x.to("cpu", copy=True)
 
     def enter(name: str, module: Any, args: Any, kwargs: Any) -> None:
         calls[name] += 1
@@ -66,8 +61,14 @@ def tensors_in(given: Any, place: str = "") -> Iterator[tuple[str, Tensor]]:
 
 @contextlib.contextmanager
 def undisturbed(model: torch.nn.Module) -> Iterator[None]:
-    """Evaluate with no gradients and compile nothing. Then put back all that a pass may change."""
+    """Evaluate with no gradients and compile nothing. Then put back all that a pass may change.
+
+    Weights that are still zero get random values meanwhile, as they would hide what they gate.
+    """
     modules = list(model.modules())
+    local = (x for x in model.parameters() if type(x.data) is Tensor and not x.is_meta)
+    zeros = [(x, x.data) for x in local if x.requires_grad and not x.any()]
+    lists = [(x, x[:]) for part in modules for x in vars(part).values() if type(x) is list]
     # A forward may set attributes, as dynamic RoPE does, and replace or edit its buffers.
     attributes = [(x, list(x.items())) for part in modules for x in (vars(part), part._buffers)]
     buffers = [(x, internals.edit_count(x), x.clone()) for x in model.buffers()]
@@ -76,9 +77,15 @@ def undisturbed(model: torch.nn.Module) -> Iterator[None]:
     gpus = {x.device.index for x in model.parameters() if x.is_cuda}
     try:
         with torch.random.fork_rng(gpus), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for weight, zero in zeros:
+                weight.data = torch.randn_like(zero) / 20
             model.eval()
             yield
     finally:
+        for weight, zero in zeros:
+            weight.data = zero
+        for items, before in lists:
+            items[:] = before
         for module, training in zip(modules, modes, strict=True):
             if module.training != training:  # `train` may do more than set a flag
                 module.train(training)

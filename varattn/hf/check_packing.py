@@ -100,15 +100,20 @@ def leak_in(call: Call, must_pass: bool) -> str:
 
 def sides_read_by(call: Call) -> list[str]:
     """The sides on which pads change a result of a user's forward, when autopack drops them."""
-    pad_id = getattr(call.model.config.get_text_config(), "pad_token_id", None) or 0
+    rows, width = call.batch.tokens.shape[:2]
 
     def reads_pads(side: str) -> bool:
-        documents = _documents(call.model)[0]
-        ids = torch.nn.utils.rnn.pad_sequence(documents, True, -1, side)
+        ids = torch.nn.utils.rnn.pad_sequence(_documents(call.model)[0], True, -1, side)
         real, results = ids >= 0, []
-        batch = {"input_ids": ids.where(real, pad_id), "attention_mask": real.long()}
-        if getattr(call.given.get("labels"), "shape", None) == call.batch.real.shape:
-            batch["labels"] = ids.where(real, -100)
+        batch = {n: x for n, x in call.given.items() if n not in ("inputs_embeds", "position_ids")}
+        for name, x in batch.items():  # each gets its first entry for every row, or every slot
+            if isinstance(x, Tensor) and x.shape[:2] == (rows, width):
+                like = x[:1, :1].expand(*ids.shape, *x.shape[2:])
+                batch[name] = ids.where(real, call.ignored_label) if "label" in name else like
+            elif isinstance(x, Tensor) and x.shape[:1] == (rows,):
+                batch[name] = x[[0] * len(ids)]
+        pad_id = getattr(call.model.config.get_text_config(), "pad_token_id", None) or 0
+        batch |= {"input_ids": ids.where(real, pad_id), "attention_mask": real.long()}
         for autopacks in (False, True):
             with apart(Trial({}, autopacks)):
                 outputs = [x.cpu() for _, x in tensors_in(call.again(**batch))]
@@ -138,7 +143,7 @@ def _check(model: Any, run: Callable[..., Any]) -> PackingReport:
         alone = [_run(model, run, [document]) for document in documents]
         among_others = _run(model, run, [others[0], documents[1], others[2]])
     report = _judge(model, packed, alone, among_others)
-    # Such as an adapter that acts by row, but whose weights are still zero.
+    # Such as a threshold that tiny documents do not reach.
     if report and (fault := next(filter(None, trial.faults.values()), None)):
         why = f"Packed documents may not stay apart: {fault}. {_cure(model)}"
         return dataclasses.replace(report, apart=False, why=why)
@@ -162,7 +167,7 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
         raise TypeError("the model returned no floating-point tensor, so there is none to compare")
     if any(x.isnan().any() for run in alone for x in run.outputs.values()):
         raise ValueError("the model gives NaN for a document alone, so packing cannot be judged")
-    whole, single = _tolerances(model, {seen.values.dtype for seen in packed.record.values()})
+    whole, single = _tolerances(model, {x.dtype for _, x in packed.record.values()})
     gaps = {
         name: _gap_from_alone(x, [run.outputs[name] for run in alone])
         for name, x in packed.outputs.items()
@@ -179,7 +184,7 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
     if any(_gap_in_the_middle(x, among_others.outputs[name]) for name, x in packed.outputs.items()):
         for key, (module, x) in packed.record.items():
             other = among_others.record.get(key)
-            gap = other and _gap_in_the_middle(x, other.values)
+            gap = other and _gap_in_the_middle(x, other[1])
             if gap and gap > single:
                 return failure(module, "carries one document's tokens into another")
             if gap:  # only rounding, as where an expert gets another number of tokens
@@ -187,7 +192,7 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
 
     unlike = "treats a document in a pack unlike the same one alone"
     for key, (module, x) in packed.record.items():
-        gap = _gap_from_alone(x, [run.record[key].values for run in alone if key in run.record])
+        gap = _gap_from_alone(x, [run.record[key][1] for run in alone if key in run.record])
         if gap and gap > whole:
             return failure(module, unlike)
         if gap and gap > single and not difference > whole:  # from here on, rounding may add up
@@ -243,9 +248,14 @@ def _cure(model: Any) -> str:
     return f'Its attention is "{attention}"; try model.set_attn_implementation("{NAME}").'
 
 
-def _documents(model: Any) -> tuple[list[Tensor], list[Tensor]]:
+def _documents(model: Any) -> list[list[Tensor]]:
     """Two sets of documents with the same lengths and no token in the same slot."""
-    embedding = _embedding(model)
+    embedding = next((x for x in model.modules() if isinstance(x, torch.nn.Embedding)), None)
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        own = model.get_input_embeddings()
+        embedding = own if hasattr(own, "num_embeddings") else embedding
+    if embedding is None:
+        raise TypeError(f"{type(model).__name__} has no token embeddings; it must be a text model")
     size = min(embedding.weight.shape[0], _MOST_IDS)
     config = vars(getattr(model, "config", None) or model)
     special = {x for name, x in config.items() if "token_i" in name and isinstance(x, int)}
@@ -255,30 +265,12 @@ def _documents(model: Any) -> tuple[list[Tensor], list[Tensor]]:
     picks = random.Random(0).choices(range(len(usable)), k=_TOKENS)
     device = "cpu" if embedding.weight.is_meta else embedding.weight.device  # it may be offloaded
     sets = [[usable[(pick + shift) % len(usable)] for pick in picks] for shift in (0, 1)]
-    first, second = (list(torch.tensor(x, device=device).split(_LENGTHS)) for x in sets)
-    for settings in getattr(model, "peft_config", {}).values():  # activated LoRA waits for these
-        if invocation := getattr(settings, "alora_invocation_tokens", None):
-            for document in (*first, *second):
-                document[1 : 1 + len(invocation)] = torch.tensor(invocation[: len(document) - 1])
-    return first, second
-
-
-def _embedding(model: Any) -> Any:
-    with contextlib.suppress(AttributeError, NotImplementedError):
-        if hasattr(embedding := model.get_input_embeddings(), "num_embeddings"):
-            return embedding
-    for module in model.modules():
-        if isinstance(module, torch.nn.Embedding):
-            return module
-    raise TypeError(f"{type(model).__name__} has no token embeddings; it must be a model of text")
+    return [list(torch.tensor(x, device=device).split(_LENGTHS)) for x in sets]
 
 
 def _run(model: Any, run: Callable[..., Any], documents: list[Tensor]) -> _Run:
     ids = torch.cat(documents)[None]
-    batch = {"input_ids": ids}
-    if len(documents) > 1:
-        positions = [torch.arange(len(document), device=ids.device) for document in documents]
-        batch["position_ids"] = torch.cat(positions)[None]
+    positions = torch.cat([torch.arange(len(x), device=ids.device) for x in documents])[None]
     with recorded(model, ids.shape[1]) as record:
-        output = run(**batch)
+        output = run(input_ids=ids, **({"position_ids": positions} if documents[1:] else {}))
     return _Run({name: x.cpu() for name, x in tensors_in(output)}, record)

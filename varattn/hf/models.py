@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from varattn import internals
-from varattn.hf import NAME
+from varattn.hf import NAME, TRUSTED, user_code
 
 # The types whose packed batches match their examples run alone.
 # `python -m tools.model_matrix --write-types` writes these names.
@@ -95,10 +95,6 @@ def has_own_attention(model: Any) -> bool:
     return _is_upstream(type(model)) and (is_listed or not model._can_set_attn_implementation())
 
 
-def has_two_sides(model: Any) -> bool:
-    return getattr(model.config, "is_encoder_decoder", False)
-
-
 def is_backbone(part: Any) -> bool:
     """Whether it is one of transformers' models with no head."""
     headless = head_of(part) is Head.UNKNOWN and not isinstance(part, transformers.GenerationMixin)
@@ -107,6 +103,12 @@ def is_backbone(part: Any) -> bool:
 
 def backbone_in(model: Any) -> Any:
     return next(filter(is_backbone, parts_of(model)), None)
+
+
+def trusted_layers(model: Any) -> frozenset[str]:
+    """Those that passed `check_packing`, and Phi-4's own convolutions, which see only sound."""
+    own = {"Conv1d"} if model.config.model_type == "phi4_multimodal" else set()
+    return vars(model).get(TRUSTED, frozenset()) | own
 
 
 def pad_id(model: Any) -> int | None:
@@ -159,8 +161,7 @@ def shifts_labels(model: Any) -> bool:
 def has_the_usual_loss(model: Any) -> bool:
     """Whether its loss is transformers' cross-entropy of each token, and nothing else's."""
     usual = has_upstream_forward(type(model)) and has_a_token_head(model)
-    own = vars(model).get("_loss_function")
-    return usual and (own is None or getattr(own, "__module__", "").startswith("transformers."))
+    return usual and user_code.passes_on(model.loss_function)
 
 
 def is_text(config: Any) -> bool:

@@ -57,11 +57,6 @@ def with_pads_filled(x: Tensor, tokens: Indices, pad: float | None = None) -> Te
     return x.index_put_((to_device(np.flatnonzero(tokens < 0), x.device),), values.to(x.dtype))
 
 
-def numbered(marks: Marks) -> Indices:
-    """Each marked slot's place among the marked ones, and -1 for the others."""
-    return np.where(marks, marks.cumsum().reshape(marks.shape) - 1, -1)
-
-
 def on_the_host(values: dict[str, Any]) -> dict[str, Any]:
     """The same values with every tensor on the CPU, after one wait for their device."""
     away = {name: x for name, x in values.items() if isinstance(x, Tensor) and not x.is_cpu}

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from torch import nn
+
 from varattn.internals import hook_tables
 
 # What these put around a forward passes the call on unchanged.
@@ -11,6 +13,7 @@ _PASSING_ON = ("transformers.", "kernels.", "accelerate.", "torch.", "varattn.")
 # Their layers and hooks treat each token by itself. PEFT's methods are judged in `models`.
 _KNOWN = (*_PASSING_ON, "peft.", "trl.", "deepspeed.", "bitsandbytes.", "torchao.", "liger_kernel.")
 _BY_THE_BATCH = ("torch.ao.",)  # its observers choose their scales from all the slots
+_MIXERS = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, nn.BatchNorm1d, nn.AdaptiveAvgPool1d)
 
 
 def origins(function: Any) -> list[str]:
@@ -20,7 +23,8 @@ def origins(function: Any) -> list[str]:
         code = code.func if isinstance(code, functools.partial) else code.__func__
     name = f"{type(code).__module__}.{type(code).__name__}"
     if hasattr(code, "__globals__"):
-        name = f"{code.__globals__.get('__name__')}.{code.__code__.co_name}"
+        own = getattr(code.__code__, "co_qualname", code.__code__.co_name)  # from Python 3.11
+        name = f"{code.__globals__.get('__name__')}.{own} (line {code.__code__.co_firstlineno})"
     return [name] if wrapped is None else [name, *origins(wrapped)]
 
 
@@ -35,14 +39,17 @@ def unknown(function: Any) -> str | None:
     return next((x for x in names if x.startswith(_BY_THE_BATCH) or not x.startswith(_KNOWN)), None)
 
 
+def hooks_on(modules: Iterable[Any]) -> list[Any]:
+    return [hook for table in hook_tables(modules) for hook in list(table.values())]
+
+
 def own_hook(modules: Iterable[Any]) -> str | None:
-    hooks = (hook for table in hook_tables(modules) for hook in list(table.values()))
-    return next(filter(None, map(unknown, hooks)), None)
+    return next(filter(None, map(unknown, hooks_on(modules))), None)
 
 
 def own_layers(modules: Iterable[Any], trusted: Collection[str] = ()) -> list[str]:
-    """The forwards that a user has written, or has put in the place of a module's own."""
+    """The forwards that a user has written or put in place, and torch's layers that mix tokens."""
     # Modules of one class have the same forward, unless it was replaced.
     distinct = {id(x) if "forward" in x.__dict__ else type(x): x for x in modules}.values()
-    names = (unknown(x.forward) for x in distinct)
+    names = (type(x).__name__ if isinstance(x, _MIXERS) else unknown(x.forward) for x in distinct)
     return [name for name in names if name is not None and name not in trusted]

@@ -12,9 +12,8 @@ from varattn.hf.attention.dense import Scores, dense_attention
 from varattn.hf.forward.batch import cache_in
 from varattn.hf.forward.call import once_a_pass, thread
 from varattn.hf.forward.documents import IDS, forms_in, read_documents, within_documents
-from varattn.hf.masks import layers
-from varattn.hf.masks.interface import described
-from varattn.hf.masks.mask import Mask
+from varattn.hf.masks.interface import described, plan_for
+from varattn.hf.masks.mask import UNFIT, Mask
 from varattn.hf.masks.patterns import mask_function_of
 from varattn.hf.masks.plan import Planned
 from varattn.hf.masks.tensor import mask_in
@@ -63,7 +62,7 @@ def attention(
     scores = Scores(scaling, dropout, softcap or 0.0, s_aux, position_bias, bool(weights))
 
     if mask is None and queries > 1 and call is not None and call.row is not None:
-        raise NotImplementedError(call.row.unfit)
+        raise NotImplementedError(UNFIT)
     if attention_mask is None:
         causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
         window = kwargs.get("sliding_window")
@@ -89,7 +88,7 @@ def attention(
         )
 
     dense = position_bias is not None or scores.weights or queries == 1 or mask.batch != batch
-    plan = layers.plan(mask, kwargs, query.device, dense)
+    plan = plan_for(mask, kwargs, query.device, dense)
     if not isinstance(plan, Planned):
         return _under_a_full_mask(query, key, value, plan, scores)
     tokens = _tokens(query, queries), _tokens(key, plan.keys), _tokens(value, plan.keys)

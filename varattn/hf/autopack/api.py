@@ -102,15 +102,10 @@ def stats(model: torch.nn.Module, reset: bool = False) -> Stats:
 
 def models_in(module: Any) -> list[Any]:
     """The outermost transformers models."""
-    from transformers import PreTrainedModel
+    from varattn.hf import models
 
-    def outermost(x: Any) -> list[Any]:
-        is_one = isinstance(x, PreTrainedModel)
-        return [x] if is_one else [model for child in x.children() for model in outermost(child)]
-
-    if not isinstance(module, torch.nn.Module) or not (found := outermost(module)):
-        raise TypeError(
-            f"model is a {type(module).__name__}; it must be a transformers model, or a module "
-            "that holds one"
-        )
-    return found
+    parts = list(models.parts_of(module)) if isinstance(module, torch.nn.Module) else []
+    if not parts:
+        kind = type(module).__name__
+        raise TypeError(f"model is a {kind}; it must be a transformers model, or hold one")
+    return [x for n, x in enumerate(parts) if not any(models.holds(y, x) for y in parts[:n])]

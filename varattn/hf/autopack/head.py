@@ -1,6 +1,7 @@
 """Spares a language model's output head, and its loss, the pads and the repeats."""
 
 import contextlib
+import weakref
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from varattn.hf import models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.plan import Packing
 from varattn.hf.forward.call import Call, Proceed, around
-from varattn.hf.rows import numbered, spread, take, to_device, with_pads_filled
-from varattn.internals import hook_tables, modules_in
+from varattn.hf.rows import spread, take, to_device, with_pads_filled
+from varattn.internals import has_backward_hooks, hook_tables, is_compiled, modules_in
 
 # For a moment the logits exist both packed and padded, which a smaller saving is not worth.
 _MOST_KEPT = 7 / 8
@@ -23,9 +24,30 @@ _PIECES = 256  # in which logits move within their tensor
 
 def plans_ahead(call: Call) -> bool:
     """Whether this is a head that only hands its batch to the backbone, and then scores tokens."""
+    model, base = call.model, call.model.base_model
     is_known = call.forward.upstream if _is_fused(call) else call.forward.plain
-    is_known = is_known and models.has_a_token_head(call.model)
-    return is_known and not user_code.own_hook([call.model.base_model])  # it may change the batch
+    if not (is_known and models.has_a_token_head(model)) or is_compiled(base):
+        return False
+    # A user's hook may change the batch, and a checkpoint runs the backbone again by itself.
+    code = [x for y in (base.forward, *user_code.hooks_on([base])) for x in user_code.origins(y)]
+    hooked = user_code.own_hook([base, model] if "forward" in vars(model) else [base])
+    return not (hooked or any("checkpoint" in x or "_dynamo" in x for x in code))
+
+
+def unwatched(packed: Tensor, padded: Tensor) -> Tensor:
+    """The padded copy of a result. Later layers use the packed one, so their gradient skips it."""
+    copy = weakref.ref(padded)
+
+    def check(_: Tensor) -> None:
+        if (x := copy()) is not None and (x.retains_grad or has_backward_hooks(x)):
+            raise NotImplementedError(
+                "under varattn.autopack, hidden_states and logits are copies that the model's own "
+                "gradient does not pass through; to watch it, call autopack(model, enabled=False)"
+            )
+
+    if packed.requires_grad:
+        packed.register_hook(check)
+    return padded
 
 
 def _is_fused(call: Call) -> bool:
@@ -54,7 +76,7 @@ def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
         if isinstance(x, Tensor) and x.requires_grad and x.shape[:-1] == tokens.shape:
             if not (is_free and _is_worth_it(tokens)):  # the head has run on the pads' filling
                 pads = to_device(tokens < 0, x.device)[..., None]
-                x.register_hook(lambda gradient, pads=pads: gradient.masked_fill(pads, 0))
+                x.register_hook(lambda y, pads=pads: None if y is None else y.masked_fill(pads, 0))
             break
     return output
 
@@ -84,9 +106,10 @@ def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> A
     names, shape, filler = ["logits"], (1, len(slots)), None
     if _is_fused(call):
         names, shape, filler = list(output), (1, len(rows)), 0
+    places = np.where(marks, marks.cumsum().reshape(marks.shape) - 1, -1)
     by_slot = (name for name in names if getattr(output[name], "shape", ())[:2] == shape)
-    padded = {name: spread(output[name][0], numbered(marks), pad=filler) for name in by_slot}
-    return type(output)(**{**output, **padded})
+    padded = {name: spread(output[name][0], places, pad=filler) for name in by_slot}
+    return type(output)(**{**output, **{n: unwatched(output[n], x) for n, x in padded.items()}})
 
 
 def _logits_once(layer: Any, tokens: Indices) -> contextlib.AbstractContextManager[Any]:

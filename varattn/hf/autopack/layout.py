@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from varattn.api.packing import boundaries_at
 from varattn.backends.forest import Indices
-from varattn.hf.masks.sequences import Cuts, chains
+from varattn.hf.masks.sequences import Cuts, cuts_of_a_row
 from varattn.hf.rows import Marks
 
 # Every query below a shared stretch spends a tile on it, however few its tokens.
@@ -63,10 +62,14 @@ def lay_out(kept: Marks, real: Marks, starts: Marks, keys: list[NDArray[Any]] | 
     befores += [-1] * len(apart)
 
     taken, shares = np.concatenate([*slots, apart]), count < lengths.sum()
-    cuts = starts.flatten()[taken]
-    cuts[firsts] = True
-    sequences = _sequences(real.flatten()[taken], cuts, firsts, befores)
-    return Layout(taken, tokens, sequences, bool(shares))
+    marks = starts.flatten()[taken]
+    marks[firsts] = True
+    seen, begun = (torch.from_numpy(x)[None] for x in (real.flatten()[taken], marks))
+    cuts = cuts_of_a_row(seen, begun, as_a_forest=max(befores) >= 0)
+    if cuts.parents is not None:  # the segment that starts at firsts[n] follows token befores[n]
+        owners = np.searchsorted(cuts.cu_k.numpy(), [firsts, befores], side="right") - 1
+        cuts.parents.numpy()[owners[0]] = owners[1]
+    return Layout(taken, tokens, cuts, bool(shares))
 
 
 def trie(keys: Indices, lengths: Indices) -> Iterator[Segment]:
@@ -94,15 +97,3 @@ def trie(keys: Indices, lengths: Indices) -> Iterator[Segment]:
             yield Segment(order[first:end], depth, reach)
         if not alone:
             waiting += branches(first, end, reach)
-
-
-def _sequences(real: Marks, cuts: Marks, firsts: list[int], befores: list[int]) -> Cuts:
-    """The segment that starts at packed token `firsts[n]` follows token `befores[n]`, if any."""
-    marks = torch.from_numpy(cuts)[None]
-    if real.all() and max(befores) < 0:
-        return Cuts(cu := boundaries_at(marks), cu)
-    sequences = chains(torch.from_numpy(real)[None], marks, None, boundaries_at)
-    assert sequences.parents is not None
-    owners = np.searchsorted(sequences.cu_k.numpy(), [firsts, befores], side="right") - 1
-    sequences.parents.numpy()[owners[0]] = owners[1]
-    return sequences

@@ -11,7 +11,6 @@ from varattn.backends.forest import Indices
 from varattn.hf import models
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.layout import Layout, lay_out
-from varattn.hf.autopack.settings import Settings
 from varattn.hf.forward.call import Call
 from varattn.hf.masks.mask import PackedRow
 from varattn.hf.models import Head
@@ -32,15 +31,19 @@ class Packing(NamedTuple):
     head_slots: Indices | None = None
 
 
-def plan(call: Call, backbone: Any, head: Head, settings: Settings) -> Packing | str | None:
-    """The packing, or why the batch stays padded, or None if packing would save nothing."""
+def plan(call: Call, backbone: Any, head: Head, shares: bool, read: list[str]) -> Any:
+    """The Packing, or why the batch stays padded, or None if packing would save nothing.
+
+    `read` has the sides on which the head reads the slots of pads.
+    """
     batch, config = call.batch, backbone.config.get_text_config()
     decoder = backbone if config is backbone.config else backbone.get_decoder()
     embedding = models.embedding_of(backbone)
-    # The backbone's own hooks run outside its forward, and so see the padded batch.
-    # So do the embedding's, but for those of its backward.
+    # The embedding's forward hooks see the padded batch. So do the backbone's own, unless a library
+    # has replaced its forward, when our wrapper may stand outside them.
     spared = None if embedding is None or has_backward_hooks(embedding) else embedding
     layers = modules_in(decoder, but=spared)[decoder is backbone :]
+    layers += [backbone] if "forward" in vars(backbone) else []
     if cause := causes.of_the_call(call, backbone) or causes.of_the_code(backbone, layers):
         return cause
     causal = models.is_causal(layers) and call.setting("is_causal") is not False
@@ -53,16 +56,15 @@ def plan(call: Call, backbone: Any, head: Head, settings: Settings) -> Packing |
     if batch.mask is None and (np.diff(host["position_ids"]) != 1).any():
         return None  # it has no padding, and its position ids may cut it into documents
     sides = {"left": not real[:, 0].all(), "right": not real[:, -1].all()}
-    if settings.reads_pads and any(sides[side] for side in settings.reads_pads):
+    if any(sides[side] for side in read):
         return (
-            "its forward reads the slots of pads, or could not be tested for that; mask them "
-            "there, or call autopack on its backbone alone"
+            "its head or its forward reads the slots of pads, or could not be tested for that; "
+            "mask them there, or call autopack on its backbone alone"
         )
 
     keeps_holes = models.least_reach(config.to_dict()) < width
-    may_share = settings.share_prefixes and causal and is_plain
-    layout = _layout(config, host, keeps_holes, may_share)
-    if layout and layout.shares and causes.draws_at_random(modules_in(call.model), config):
+    layout = _layout(config, host, keeps_holes, shares and causal and is_plain)
+    if layout and layout.shares and causes.draws_at_random(call, config):
         layout = _layout(config, host, keeps_holes, False)  # each row needs its own draw
     if layout is None:
         return None
@@ -101,7 +103,7 @@ def _read(call: Call, backbone: Any, head: Head, causal: bool) -> dict[str, Any]
         shown = shown | pad(real, (-1, 1))
     if getattr(backbone, "pooler", None) is not None or (pools and not causal):
         shown = shown | (slot == 0)
-    elif pools and ids is not None and pad_id is not None:
+    if pools and ids is not None and pad_id is not None:
         shown = shown | (slot == (slot * (ids != pad_id)).amax(1, keepdim=True))
     elif pools or (isinstance(columns, int) and columns == 1):
         shown = shown | (slot == slot[-1])

@@ -21,7 +21,7 @@ def new(share_prefixes: bool, head: str, cause: str | None) -> Settings:
         share_prefixes=share_prefixes,
         head=head,  # the name of the whole model's Head, for when its backbone is called by itself
         cause=cause,  # why no batch of this model can be packed
-        reads_pads=None,  # the sides on which a user's forward does, once that is tested
+        reads_pads={},  # the sides on which it does, for the code of each head that was tested
         warned=set(),
         counts=collections.Counter(),  # of "passes", "slots" and "tokens"
         padded=collections.Counter(),  # passes, by cause

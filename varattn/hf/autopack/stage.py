@@ -19,6 +19,7 @@ from varattn.hf.forward.call import Call, Proceed, around, thread
 from varattn.hf.forward.documents import CU
 from varattn.hf.models import Head
 from varattn.hf.rows import spread, take
+from varattn.internals import modules_in
 
 _PADDED = "padded"  # a call's `packing`, once it is decided that there is none
 _CONTINUES = "generate, or a call that is given a cache, keeps its rows"
@@ -34,9 +35,13 @@ def run(call: Call, proceed: Proceed) -> Any:
         packing = None if call.batch is NO_TEXT else _decide(call, settings)
         if isinstance(packing, Packing) and packing.backbone is not model:
             return head.run(call, packing, proceed)
-    if isinstance(packing, Packing) and call.forward.plain and models.is_backbone(model):
+    if isinstance(packing, Packing) and _is_the_backbones(call):
         return _run_packed(call, packing, proceed)
     return proceed(call if packing is None else call.changed(packing=packing))
+
+
+def _is_the_backbones(call: Call) -> bool:
+    return call.forward.plain and models.is_backbone(call.model)
 
 
 def _decided_outside(call: Call) -> Packing | str | None:
@@ -57,17 +62,8 @@ def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
         cause = "its attention was changed after autopack; call autopack again"
     elif not tracing.is_plain_python():
         cause = cause or state.TRACED
-    elif cause is None:
-        if (
-            call.forward.own
-            and width > 1
-            and settings.reads_pads is None
-            and thread.now.trial is None
-        ):
-            settings.reads_pads = check_packing.sides_read_by(call)
-        is_backbone = call.forward.plain and models.is_backbone(model)
-        if not (head.plans_ahead(call) or is_backbone):
-            return None
+    elif cause is None and not (head.plans_ahead(call) or _is_the_backbones(call)):
+        return None
     found = cause or _plan(call, settings)
     cause = found if isinstance(found, str) else None
     if thread.now.trial is None:
@@ -82,6 +78,7 @@ def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
 
 def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
     backbone = models.backbone_in(call.model)
+    read = [] if thread.now.trial else _sides_read(call, backbone, settings)
     if backbone is None or CU in call.batch.forms or call.batch.tokens.shape[1] == 1:
         return None
     with_a_head = call if backbone is not call.model else call.outer
@@ -90,7 +87,23 @@ def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
         return causes.OVER_POSITIONS
     if not user_code.passes_on(backbone.forward):
         return "its backbone's forward has been replaced"
-    return causes.of_the_model(backbone, backbone) or plan(call, backbone, kind, settings)
+    cause = causes.of_the_model(backbone, backbone)
+    return cause or plan(call, backbone, kind, settings.share_prefixes, read)
+
+
+def _sides_read(call: Call, backbone: Any, settings: state.Settings) -> list[str]:
+    """Code around the backbone that we do not know is tested once, for whether it reads pads."""
+    callers = (x for x in call.callers()[::-1] if x.again)
+    top = next(x for x in callers if x.unflattened or AUTOPACK in vars(x.model))
+    # A call that laid out the rows is of transformers' own forward, whatever the model's class.
+    code = user_code.own_layers(modules_in(top.model, but=backbone)[top.unflattened :])
+    if not code and (top.model is backbone or models.head_of(top.model) is not Head.UNKNOWN):
+        return []
+    if top.unflattened:  # other ranks may have no packed batch, and would not test with this one
+        return ["left", "right"]
+    if (key := (type(top.model).__name__, *code)) not in settings.reads_pads:
+        settings.reads_pads[key] = check_packing.sides_read_by(top)
+    return settings.reads_pads[key]
 
 
 def _run_packed(call: Call, packing: Packing, proceed: Proceed) -> Any:
@@ -99,7 +112,7 @@ def _run_packed(call: Call, packing: Packing, proceed: Proceed) -> Any:
     padded["attention_mask"] = real if mask is None else mask.expand_as(real)
     row = {name: take(x.flatten(0, 1), packing.slots)[None] for name, x in padded.items()}
     changes: dict[str, Any] = row | {"use_cache": False, "return_dict": True}
-    changes |= {"seq_idx": None} if "seq_idx" in call.given else {}
+    changes |= {name: None for name in causes.LEFT_OUT if name in call.given}
     asked, config = call.given.get("use_cache"), model.config.get_text_config()
     if packing.may_cache and (getattr(config, "use_cache", False) if asked is None else asked):
         changes |= {ARGUMENT: Recorder(model.config), "use_cache": True}
@@ -131,7 +144,8 @@ def _padded(results: dict[str, Any], name: str, packing: Packing) -> Any:
         return x
     for dim in (0, 1):  # a few models stack several streams of hidden states
         if x.shape[dim : dim + 2] == (1, length):
-            return spread(x.squeeze(dim), packing.tokens, dim)
+            padded = spread(x.squeeze(dim), packing.tokens, dim)
+            return padded if name == "last_hidden_state" else head.unwatched(x, padded)
     # A router's logits have one axis for all the slots.
     return spread(x, packing.tokens.flatten()) if x.shape[:1] == (length,) else x
 

@@ -18,7 +18,7 @@ from varattn.hf.forward.batch import Batch, cache_in
 from varattn.hf.forward.call import Call
 from varattn.hf.forward.documents import CU, IDS, NUMBERS, SEQ_IDX, fits
 from varattn.hf.forward.refusals import refuse_if
-from varattn.hf.masks.layers import planned_ahead
+from varattn.hf.masks.interface import planned_ahead
 from varattn.hf.rows import to_device
 
 _CURE = "Give each document's first token the label -100, as DataCollatorWithFlattening does."

@@ -17,7 +17,6 @@ class Forward(NamedTuple):
     names: tuple[str, ...]  # of its positional parameters
     upstream: bool  # its arguments and results mean what they do in transformers' class
     plain: bool = False  # it is that class's own code
-    own: bool = False  # a user wrote it
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,8 +36,8 @@ def documents_as_rows(call: Call) -> Indices:
     host = as_arrays(starts=call.batch.firsts(), real=real, content=content)
     slots = np.flatnonzero(host["real"])
     _, firsts = np.unique(host["starts"].cumsum()[slots], return_index=True)
-    # A collator may fill a row with pads that no mask hides. They are no document.
-    kept = np.logical_or.reduceat(host["content"].flatten()[slots], firsts)
+    # A collator may end a row with pads that no mask hides. They are no document.
+    kept = (host["content"][:, ::-1].cumsum(1)[:, ::-1] > 0).flatten()[slots[firsts]]
     begins, lasts = slots[firsts][kept], slots[np.append(firsts[1:], len(slots)) - 1][kept]
     rows = begins[:, None] + np.arange((lasts - begins).max(initial=0) + 1)
     return np.where(rows <= lasts[:, None], rows, -1)

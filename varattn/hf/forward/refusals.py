@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from varattn.backends.boundaries import peek, raise_if
 from varattn.hf import LEAK, check_packing, models, user_code
+from varattn.hf.activations import tensors_in
 from varattn.hf.forward.batch import read_batch
 from varattn.hf.forward.call import Call, thread
 from varattn.hf.forward.documents import CU, IDS
@@ -32,7 +33,8 @@ def refuse_to_generate(packed: Tensor | None) -> None:
 def refuse_what_cannot_be_packed(call: Call) -> None:
     packed = call.batch.packed
     for caller in call.callers() if call.is_first else ():
-        if models.has_two_sides(caller.model):  # it would take the boundaries for its decoder's too
+        if getattr(caller.model.config, "is_encoder_decoder", False):
+            # It would take the encoder's boundaries for its decoder's too.
             packed = torch.tensor(True) if CU in call.batch.forms else packed
             refuse_if(packed, "it cannot pair an encoder's documents with a decoder's")
         if any(settings.is_prompt_learning for settings in caller.adapters):
@@ -103,20 +105,20 @@ def check_output(call: Call, output: Any) -> None:
     # What an inner model returns may never be used, as a pooler's output often is not.
     if not call.is_first or packed is None or now.trial or now.generating or peek(packed) is False:
         return
-    results = output if isinstance(output, dict) else {"output": output}
-    if isinstance(output, (tuple, list)):
-        results = {f"output {number}": x for number, x in enumerate(output)}
-    for x in results.values():
+    results = output.values() if isinstance(output, dict) else output
+    for x in results if isinstance(output, (dict, tuple)) else ():
         if isinstance(x, transformers.Cache) and not torch.compiler.is_exporting():
             setattr(x, _WAS_PACKED, packed)
     if call.forward.upstream and models.has_a_token_head(call.model):
         return
-    tensors = {n: x for n, x in results.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    tensors = dict(tensors_in(output))
     only_a_loss = models.pools(call.model) and all(not x.ndim for x in tensors.values())
     for name, x in tensors.items():
-        if only_a_loss or _is_one_a_row(str(name), x, *call.batch.tokens.shape[:2]):
+        if only_a_loss or _is_one_a_row(name, x, *call.batch.tokens.shape[:2]):
             cure = f"Pool each document's hidden states yourself, outside the model. Or: {_PAD}"
-            refuse_if(packed, f"its {name} has one result for each row, not each document", cure)
+            refuse_if(
+                packed, f"its output {name!r} has one result for each row, not each document", cure
+            )
 
 
 def _is_one_a_row(name: str, x: Tensor, rows: int, width: int) -> bool:

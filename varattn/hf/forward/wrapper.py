@@ -56,7 +56,7 @@ def _described(function: Any, upstream: bool, *others: Any) -> Forward:
         if names := tuple(y.name for y in named):
             break
     plain = upstream and user_code.passes_on(function)
-    return Forward(names or ("input_ids",), upstream, plain, bool(user_code.unknown(function)))
+    return Forward(names or ("input_ids",), upstream, plain)
 
 
 def call_module(theirs: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def call_module(theirs: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return theirs(module, *args, **kwargs)
     forward = Forward(("input_ids",), models.has_upstream_forward(type(model)))
     if tracing.values_are_known():
-        reaches_ours = f"{__name__}.wrapped_forward" in user_code.origins(module.forward)
+        reaches_ours = any(x.startswith(__name__) for x in user_code.origins(module.forward))
         if reaches_ours and user_code.passes_on(module.forward):  # as accelerate's autocast does
             return theirs(module, *args, **kwargs)
         forward = _described(module.forward, forward.upstream, type(model).forward)

@@ -11,6 +11,11 @@ from varattn.backends.call import UNBOUNDED
 from varattn.hf.forward.documents import CU, Documents, forms_in, read_documents
 from varattn.hf.masks.sequences import Cuts
 
+UNFIT = (
+    "this model's attention has a mask that varattn did not foresee, and cannot keep in a packed "
+    "row; call varattn.autopack or varattn.context_parallel again, with enabled=False"
+)
+
 
 @dataclasses.dataclass
 class Pattern:
@@ -43,15 +48,6 @@ class PackedRow(NamedTuple):
     shares: bool  # some rows have a prefix in common
     keeps_holes: bool  # tokens lie as far apart as they did
     group: Any = None  # the ranks that hold the slices
-
-    @property
-    def unfit(self) -> str:
-        """The error for a mask that the row cannot stand for."""
-        name = "autopack" if self.group is None else "context_parallel"
-        return (
-            f"this model's attention has a mask that varattn.{name} did not foresee, and cannot "
-            f"keep in a packed row; call varattn.{name} with enabled=False"
-        )
 
 
 @dataclasses.dataclass
@@ -96,8 +92,7 @@ class Mask:
     # Under torch.compile the model gets the Mask itself, so it has what models use of a tensor.
     ndim = 4
 
-    def contiguous(self) -> "Mask":
-        return self
-
     def to(self, *args: Any, **kwargs: Any) -> "Mask":
         return self
+
+    contiguous = to

@@ -14,9 +14,9 @@ from varattn.api.packing import longest
 from varattn.backends.boundaries import raise_if
 from varattn.hf.forward.documents import Documents, within_documents
 from varattn.hf.masks import sequences
-from varattn.hf.masks.mask import Mask, PackedRow, Pattern
+from varattn.hf.masks.mask import UNFIT, Mask, PackedRow, Pattern
 from varattn.hf.masks.sequences import Cuts, Rows
-from varattn.hf.rows import to_device
+from varattn.hf.rows import on_the_host, to_device
 from varattn.plan import Plan, table
 from varattn.plan.cu_seqlens import padded_boundaries, with_chunks
 
@@ -77,9 +77,9 @@ def _of_a_packed_row(mask: Mask, row: PackedRow, pattern: Pattern | None) -> OnD
         or 0 < pattern.chunk < row.width
         or (min(pattern.left, pattern.right or row.width) < row.width - 1 and not row.keeps_holes)
     ):
-        raise NotImplementedError(row.unfit)
+        raise NotImplementedError(UNFIT)
     if pattern.images is not None:
-        raise_if((pattern.images >= 0).any(), NotImplementedError, row.unfit)
+        raise_if((pattern.images >= 0).any(), NotImplementedError, UNFIT)
     return _planner(mask.keys, pattern, row.cuts, group=row.group)
 
 
@@ -143,7 +143,7 @@ def _after_one_read(mask: Mask, pattern: Pattern, starts: Tensor | None) -> OnDe
         cuts, extent = sequences.cut_when_run(*rows, mask.device)
         fixed = extent, pattern.window
         return lambda on: Planned(functools.partial(table.attend, cuts.to(on), *fixed), mask.keys)
-    rows = rows.on_the_host()
+    rows = Rows(**on_the_host(rows._asdict()))
     if mask.packable:  # so that a cache's unwritten slots are not copied
         rows = rows._replace(keys=min(mask.keys, int(rows.first_query) + mask.queries))
     cuts, reach = sequences.cut(rows), pattern.left_outside_images

@@ -33,9 +33,6 @@ class Rows(NamedTuple):
     chunk: int
     packable: bool
 
-    def on_the_host(self) -> "Rows":
-        return Rows(**on_the_host(self._asdict()))
-
 
 class Cuts(NamedTuple):
     """Sequences over the flattened queries and keys. A plain pack has only the boundaries."""
@@ -79,7 +76,7 @@ def cut(rows: Rows) -> Cuts:
 
 
 def _cut_into_a_table(*fields: Any) -> tuple[Tensor, Tensor]:
-    cu_q, cu_k, used_k, parents, _ = cut(Rows(*fields[:-1]).on_the_host())
+    cu_q, cu_k, used_k, parents, _ = cut(Rows(**on_the_host(Rows(*fields[:-1])._asdict())))
     return table.filled(_empty_table(*fields)[0], cu_q, cu_k, parents, used_k)
 
 
@@ -99,6 +96,13 @@ cut_when_run = torch.library.custom_op(
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 cut_when_run.register_fake(_empty_table)
+
+
+def cuts_of_a_row(real: Tensor, starts: Tensor, as_a_forest: bool = False) -> Cuts:
+    """For (1, K) slots on the host. A row with no masked slot needs no chains."""
+    if as_a_forest or not real.all():
+        return chains(real, starts, None, boundaries_at)
+    return Cuts(cu := boundaries_at(starts), cu)
 
 
 def chains(

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from varattn.api.packing import boundaries_at
 from varattn.api.parallel import as_if_whole, ranks
 from varattn.hf import RANKS, models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.forward import arguments, refusals
-from varattn.hf.forward.batch import BOUNDARY_KEYWORDS, Batch, cache_in, tokens_in
+from varattn.hf.forward.batch import BOUNDARY_KEYWORDS, cache_in, tokens_in
 from varattn.hf.forward.call import Call, Proceed
 from varattn.hf.masks.mask import PackedRow
-from varattn.hf.masks.sequences import Cuts, chains
+from varattn.hf.masks.sequences import cuts_of_a_row
 from varattn.hf.parallel.slices import IGNORED, LEAST_WIDTH, shifted
 from varattn.hf.rows import on_the_host
 
@@ -60,7 +59,9 @@ def _sliced(call: Call, complete: Callable[[Call], Call]) -> tuple[Call, Tensor 
     changes |= {"attention_mask": batch.real[:, own], "position_ids": positions[:, own]}
     changes |= {"use_cache": False} if getattr(config, "use_cache", False) else {}
     for_the_loss, weight = _loss_arguments(call, whole.given, own, group)
-    row = PackedRow(_cuts(batch), width, total, False, True, group)
+    starts = (batch.documents or [torch.arange(total, device="cpu")[None] == 0])[0]
+    cuts = cuts_of_a_row(**on_the_host({"real": batch.real, "starts": starts}))
+    row = PackedRow(cuts, width, total, False, True, group)
     # A result for the whole row is wrong for a slice too, as it is for a packed row.
     batch = dataclasses.replace(batch, tokens=batch.tokens[:, own], packed=torch.tensor(True))
     return call.changed(changes | for_the_loss, batch=batch, row=row, is_first=True), weight
@@ -119,15 +120,6 @@ def _why_not(whole: Call, positions: Tensor | None) -> str | None:
     if whole.setting("output_router_logits"):
         return "a router's auxiliary loss is over the whole row; set output_router_logits=False"
     return causes.of_the_call(whole, models.backbone_in(model))
-
-
-def _cuts(batch: Batch) -> Cuts:
-    first = torch.arange(batch.real.shape[1], device="cpu")[None] == 0
-    host = on_the_host({"real": batch.real, "starts": (batch.documents or [first])[0]})
-    if not host["real"].all():
-        return chains(host["real"], host["starts"], None, boundaries_at)
-    cu = boundaries_at(host["starts"])
-    return Cuts(cu, cu)
 
 
 def _loss_arguments(call: Call, whole: dict[str, Any], own: slice, group: Any) -> tuple[Any, Any]:
