@@ -13,6 +13,7 @@ _SLOW_FILES = (
     *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
     *("cli/test_bench.py", "backends/test_clamping.py", "hf/test_torch_tools.py"),
     *("hf/test_interrupts.py", "project/test_recipes.py", "cli/test_tune.py"),
+    *("hf/test_wrapper.py", "hf/test_promise.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "own_c_launcher", "own_bindings"),

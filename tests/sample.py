@@ -18,6 +18,7 @@ _SLOW = (
     "triton/test_emulated.py|test_compile.py::test_(a_sample|every_feature|a_consumer_card)",
     "test_every_feature_at_each_head_size|test_warpgroups_in_random|test_lists_for_other",
     "test_nor_in_(compiled_code|the_hopper)|TestEachInstructionSet::test_random",
+    "test_a_model_whose_graph_breaks|test_a_backbone_that_is_wrapped|test_under_compile_they_raise",
     "test_training_compiles_whole|test_kvcache.py::test_compiled|hf/test_interrupts.py",
     "test_any_order_and_no_import|test_beside_another_finder|test_memory_does_not_grow",
     "test_gpu_check.py::(test_it_rehearses|test_control_fine_tuning)",

@@ -45,6 +45,28 @@ def test_whatever_intercepts_ops_is_noticed():
     assert seen == [False, True, True, True, True]
 
 
+def test_a_function_that_is_only_inlined():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append([x.target for x in graph.graph.nodes if x.op == "call_method"])
+        return graph
+
+    def inner(x, breaks):
+        x = x.sin()
+        if breaks:
+            internals.break_graph("on purpose")
+        return x
+
+    internals.only_inlined(inner)
+    for breaks in (False, True):
+        torch.compiler.reset()
+        torch.compile(lambda x, breaks=breaks: inner(x, breaks).cos(), backend=backend)(
+            torch.ones(1)
+        )
+    assert graphs == [["sin", "cos"], ["cos"]]
+
+
 def test_a_modules_parts_and_hooks():
     left, right = torch.nn.Sequential(torch.nn.ReLU()), torch.nn.Tanh()
     root = torch.nn.Sequential(left, right)

@@ -95,6 +95,18 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+def only_inlined(*functions: Any) -> None:
+    """Dynamo traces these, and the functions inside them, only as part of a caller's graph.
+
+    After a graph break it otherwise traces all that lies below once more for each frame above.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    for code in (function.__code__ for function in functions):
+        for part in (code, *(x for x in code.co_consts if isinstance(x, type(code)))):
+            frames.set_code_exec_strategy(part, strategy)
+
+
 def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 

@@ -76,6 +76,11 @@ def values_are_known(*tensors: Tensor | None) -> bool:
     return not is_compiling() and not (functorch_is_active() and is_mapped_over(*tensors))
 
 
+@constant_when_traced  # Dynamo itself (torch 2.11) takes it for true under torch.compile too
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 @constant_when_traced  # Dynamo itself takes `is_in_onnx_export()` for false
 def _exporting_to_onnx() -> bool:
     onnx = sys.modules.get("torch.onnx")  # importing it takes long

@@ -28,7 +28,11 @@ def _on_the_cpu(monkeypatch):
 @contextlib.contextmanager
 def stopped_midway(error=KeyboardInterrupt):
     """It stops inside attention, as a hook of ours would keep autopack from packing."""
-    stop = torch.compiler.disable(mock.Mock(side_effect=error))
+
+    @torch.compiler.disable
+    def stop(*_):
+        raise error
+
     with mock.patch.object(layer, "_broadcast", stop), pytest.raises(error):
         yield
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -255,3 +256,18 @@ def test_generation_with_a_static_cache_compiles_whole():
                 tokens.append(model.generate(**batch, past_key_values=cache, max_new_tokens=6))
         assert torch.equal(*tokens)
         assert cut.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("form", "lora"), [("ids", True), ("boundaries", False), ("padded", False)]
+)
+def test_a_model_whose_graph_breaks_in_a_layer(form, lora):
+    eager, ours = pair("stablelm", num_hidden_layers=1, use_cache=False)
+    for layer in ours.model.layers:
+        layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
+    wrapped = (
+        peft.get_peft_model(ours, peft.LoraConfig(target_modules=["q_proj"])) if lora else ours
+    )
+    compiled = torch.compile(wrapped, backend="eager")
+    rows = examples(PACKS[1])
+    assert_close(compiled(**COLLATORS[form](rows)).loss, eager(**with_labels(rows)).loss)

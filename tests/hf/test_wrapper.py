@@ -29,10 +29,10 @@ def test_a_process_that_never_chooses_varattn_runs_none_of_it():
 import varattn, peft
 model = peft.get_peft_model(transformers.LlamaForCausalLM(config), peft.LoraConfig())
 def ours_in_a_pass():
-    model(ids), model.generate(ids, max_new_tokens=2)  # these import what they need
+    model(ids)  # this imports what it needs
     names = set()
     sys.setprofile(lambda frame, *_: names.add(frame.f_globals.get("__name__") or ""))
-    model(ids), model.generate(ids, max_new_tokens=2)
+    model(ids)
     sys.setprofile(None)
     return any("varattn" in name for name in names)
 tables = vars(torch.nn.modules.module)

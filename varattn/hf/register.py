@@ -17,6 +17,7 @@ import _varattn_hook
 from varattn.hf import MARK, NAME, models
 from varattn.hf.attention.layer import attention
 from varattn.hf.masks.interface import describe_mask
+from varattn.internals import only_inlined
 
 FORMAT = 3  # of what a pickled model holds
 
@@ -79,6 +80,7 @@ def _around(kind: type, name: str, ours: Callable[..., Any]) -> None:
     def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(kind, self), name)(*args, **kwargs)  # tracers patch the base class
 
+    only_inlined(inherited)
     theirs = vars(kind).get(name, inherited)
 
     @functools.wraps(getattr(kind, name))

@@ -34,7 +34,7 @@ def count(settings: Settings, slots: int, tokens: int, cause: str | None = None)
         with _counting:
             settings.counts.update(passes=1, slots=int(slots), tokens=int(tokens))
             settings.padded.update([] if cause is None else [cause])
-    elif not torch.compiler.is_exporting():
+    elif not tracing.is_exporting():
         settings.traced[0] += 1
         settings.traced[1] += slots
 

@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor, distributed
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from varattn import tracing
 from varattn.backends.boundaries import peek, raise_if
 from varattn.hf import LEAK, check_packing, models, user_code
 from varattn.hf.activations import tensors_in
@@ -107,7 +108,7 @@ def check_output(call: Call, output: Any) -> None:
         return
     results = output.values() if isinstance(output, dict) else output
     for x in results if isinstance(output, (dict, tuple)) else ():
-        if isinstance(x, transformers.Cache) and not torch.compiler.is_exporting():
+        if isinstance(x, transformers.Cache) and not tracing.is_exporting():
             setattr(x, _WAS_PACKED, packed)
     if call.forward.upstream and models.has_a_token_head(call.model):
         return

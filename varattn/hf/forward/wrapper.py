@@ -16,7 +16,7 @@ from varattn.hf.forward import arguments, pooling, refusals
 from varattn.hf.forward.batch import NO_TEXT, Batch, cache_in, read_batch, tokens_in
 from varattn.hf.forward.call import Call, Forward, Proceed, apart, run_as, thread
 from varattn.hf.parallel import stage as parallel
-from varattn.internals import constant_when_traced
+from varattn.internals import constant_when_traced, only_inlined
 
 
 @constant_when_traced  # so Dynamo runs it for real
@@ -173,3 +173,6 @@ def _is_part_of(outer: Call, model: Any, given: dict[str, Any]) -> bool:
     tokens = tokens_in(given)
     same = outer.row is None or tokens is None or tokens.shape[:2] == (1, outer.row.tokens)
     return same and models.holds(outer.model, model)
+
+
+only_inlined(call_module, _run, _stages, run_as, autopack.run, parallel.run)

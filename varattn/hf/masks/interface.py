@@ -128,8 +128,9 @@ def planned_ahead(given: Any, documents: Documents | None) -> Any:
 def plan_for(mask: Mask, keywords: dict[str, Any], device: torch.device, dense: bool) -> Any:
     """A Planned, or a mask for the dense path."""
     if not tracing.values_are_known():
-        ahead = None if dense else mask.plans.get("ahead")
-        return (ahead or work_out(mask, mask.documents_with(keywords), dense))(device)
+        if dense or "ahead" not in mask.plans:
+            return work_out(mask, mask.documents_with(keywords), dense)(device)
+        return mask.plans["ahead"](device)
     # Each entry keeps the tensors whose ids are in its key alive, so that no id is used again.
     given = () if mask.is_settled(keywords) else tuple(map(keywords.get, (CU, IDS, SEQ_IDX)))
     key = (*map(id, given), dense)
