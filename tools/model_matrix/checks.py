@@ -18,6 +18,7 @@ from varattn import ops
 from varattn.cli.console import first_line
 from varattn.hf import models
 from varattn.hf.attention import layer
+from varattn.hf.autopack.cache import ARGUMENT
 from varattn.hf.forward.batch import cache_in
 
 OK, DENSE, REFUSED = "ok", "dense", "refused"
@@ -185,10 +186,7 @@ def _autopack(model: Any, ours: bool) -> Tensor:
     hidden = (output.get("hidden_states") or [output.logits])[-1]
     results = [output.logits[real], hidden[..., real, :]]
     if (cache := cache_in(output)) is not None:
-        step = {
-            "attention_mask": torch.cat([real, real[:, :1] | True], 1),
-            "past_key_values": cache,
-        }
+        step = {"attention_mask": torch.cat([real, real[:, :1] | True], 1), ARGUMENT: cache}
         with torch.no_grad():
             results.append(model(input_ids=ids[:, 11:12], **step).logits)
     weights = [x for x in model.parameters() if x.requires_grad]

@@ -106,8 +106,10 @@ def backbone_in(model: Any) -> Any:
 
 
 def trusted_layers(model: Any) -> frozenset[str]:
-    """Those that passed `check_packing`, and Phi-4's own convolutions, which see only sound."""
-    own = {"Conv1d"} if model.config.model_type == "phi4_multimodal" else set()
+    """Those that passed `check_packing`, and those of Phi-4 that see only sound or images."""
+    own = (
+        {"Conv1d", "MultiheadAttention"} if model.config.model_type == "phi4_multimodal" else set()
+    )
     return vars(model).get(TRUSTED, frozenset()) | own
 
 
