@@ -193,7 +193,7 @@ def main() -> int:
         rows.append([run, *figures, f"{gap(run, 'loss'):.1e}", f"{gap(run, 'grad_norm'):.1e}"])
     print(f"{hardware(default_device())}; {tokens:,} real tokens\n\n{table(rows)}")
     share = max(step["packing"] / step["seconds"] for step in steps[AUTOPACK])
-    print(f"Finding prefixes and packing took at most {share:.2%} of a step.")
+    print(f"Looking for hooks and finding prefixes took at most {share:.2%} of a step.")
     return int(not all(gap(run, "loss") <= _SAME_LOSS for run in steps))
 
 

@@ -53,6 +53,8 @@ def test_the_public_names_and_signatures():
         "context_parallel_batch",
         "flash_attn_with_kvcache",  # its signature is in test_kvcache.py
         "merge",
+        "PerformanceWarning",
+        "stats",
     }
     for name, want in SIGNATURES.items():
         parameters = inspect.signature(getattr(varattn, name)).parameters.values()
