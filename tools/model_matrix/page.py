@@ -21,7 +21,7 @@ _MEANINGS = {
     checks.DENSE: "Matches eager, on the slower dense path: the model brings its own mask or bias.",
     checks.UNUSED: "Matches eager. The model has no attention.",
     checks.AS_SDPA: "Matches `sdpa` but not eager: the model lets its pads reach real tokens.",
-    checks.LEFT_PADDED: "`autopack` warns, and leaves the batch padded.",
+    checks.LEFT_PADDED: "`autopack` leaves the batch padded, and says why.",
     checks.REFUSED: "Raises, and says what to use.",
     checks.NO_REFERENCE: "Not checked: the tiny model does not run with eager attention either.",
     checks.ERROR: "Fails with an error that is not varattn's.",
