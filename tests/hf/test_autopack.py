@@ -378,7 +378,7 @@ def test_what_cannot_be_packed_runs_padded_with_one_warning(cause):
         warnings.simplefilter("always")
         eager, ours = both(build())
         _, got = (ours(**batch)[0] for _ in range(2))
-    (told,) = (x for x in caught if "varattn" in str(x.message))
+    (told,) = (x for x in caught if "varattn leaves" in str(x.message))
     assert (told.category, told.filename) == (varattn.PerformanceWarning, __file__)
     ((counted, passes),) = varattn.stats(ours).padded.items()
     assert (cause in str(told.message), cause in counted, passes) == (True, True, 2)
