@@ -24,9 +24,8 @@ FORMAT = 3  # of what a pickled model holds
 
 def choose(model: Any) -> None:
     """Wrap the forward of each transformers model in this one."""
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel):
-            setattr(part, MARK, restore(FORMAT, type(part)))
+    for part in models.parts_of(model):
+        setattr(part, MARK, restore(FORMAT, type(part)))
 
 
 class _Mark:

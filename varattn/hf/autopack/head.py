@@ -72,11 +72,13 @@ def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
     tokens = tokens[:, packing.columns]
     with _logits_once(output_layer if is_free else None, tokens):
         output = proceed(call.changed(packing=packing))
+    if is_free and _is_worth_it(tokens):
+        return output
+    # The head has run on the pads' filling, so its result must pass no gradient back from there.
     for x in output.values() if isinstance(output, dict) else output:
         if isinstance(x, Tensor) and x.requires_grad and x.shape[:-1] == tokens.shape:
-            if not (is_free and _is_worth_it(tokens)):  # the head has run on the pads' filling
-                pads = to_device(tokens < 0, x.device)[..., None]
-                x.register_hook(lambda y, pads=pads: None if y is None else y.masked_fill(pads, 0))
+            pads = to_device(tokens < 0, x.device)[..., None]
+            x.register_hook(lambda y, pads=pads: None if y is None else y.masked_fill(pads, 0))
             break
     return output
 

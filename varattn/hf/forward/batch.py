@@ -13,7 +13,6 @@ from varattn.hf.forward.documents import CU, IDS, NUMBERS, SEQ_IDX, Documents, F
 from varattn.hf.masks.tensor import described_by
 from varattn.plan.cu_seqlens import padded_boundaries
 
-CACHES = ("cache", "past_key_values")
 BOUNDARY_KEYWORDS = (CU, "cu_seq_lens_k", "max_length_q", "max_length_k", SEQ_IDX)
 
 
@@ -48,7 +47,7 @@ def tokens_in(given: dict[str, Any]) -> Tensor | None:
 
 
 def cache_in(given: dict[str, Any]) -> Any:
-    return given.get(CACHES[1]) if given.get(CACHES[0]) is None else given[CACHES[0]]
+    return given.get("past_key_values") if given.get("cache") is None else given["cache"]
 
 
 def read_batch(given: dict[str, Any], outer: Batch = NO_TEXT) -> Batch:
