@@ -22,6 +22,9 @@ TESTED_TRITON = ("3.6.", "3.7.", "3.8.")
 assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
+next_node_number = torch._C._autograd._get_sequence_nr  # autograd counts the nodes of each thread
+# Sets what compiles the Python frames that this thread enters, or None, and gives the earlier one.
+set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 # Each is true while something intercepts torch's ops.
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -84,6 +87,23 @@ def has_backward_hooks(x: torch.nn.Module | Tensor) -> bool:
     return bool(x._backward_hooks or getattr(x, "_backward_pre_hooks", None))
 
 
+def gathers_weights(modules: list[Any]) -> bool:
+    """Whether FSDP or ZeRO-3 gathers weights at each call of one of these, or of a part of one."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    parts = [x for module in modules for x in modules_in(module)]
+    has_fsdp = any(
+        hasattr(x, "_get_fsdp_state") or hasattr(x, "_fsdp_wrapped_module") for x in parts
+    )
+    return has_fsdp or any(hasattr(y, "ds_id") for x in parts for y in x._parameters.values())
+
+
+def running_node_number() -> int | None:
+    """In a backward pass, the `next_node_number()` at which the running node was made."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `module.compile()`."""
     return module._compiled_call_impl is not None
@@ -105,6 +125,13 @@ def only_inlined(*functions: Any) -> None:
     for code in (function.__code__ for function in functions):
         for part in (code, *(x for x in code.co_consts if isinstance(x, type(code)))):
             frames.set_code_exec_strategy(part, strategy)
+
+
+@constant_when_traced
+def may_break_graph() -> bool:
+    """While Dynamo traces: false under `fullgraph=True` and its kin."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 def break_graph(reason: str) -> None:

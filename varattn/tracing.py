@@ -4,7 +4,10 @@ Traced code cannot read a tensor's values, and cannot keep anything for a later 
 ask here for the thing that they need, or give both of their ways to `choose`.
 """
 
+import contextlib
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +16,7 @@ from torch.compiler import is_compiling
 
 from varattn.internals import (
     active_transforms,
+    break_graph,
     constant_when_traced,
     dispatch_modes,
     forward_mode_is_active,
@@ -22,6 +26,9 @@ from varattn.internals import (
     is_lazy_zero,
     is_mapped,
     jit_is_tracing,
+    may_break_graph,
+    only_inlined,
+    set_compiler,
 )
 
 Way = TypeVar("Way")
@@ -105,3 +112,57 @@ def refuse_onnx_export() -> None:
 def closures_are_readable() -> bool:
     """Before torch 2.14, traced code cannot look at what a closure holds."""
     return TRACES_CLOSURES or not is_compiling()
+
+
+def can_leave_the_graph() -> bool:
+    return not is_compiling() or (not is_exporting() and may_break_graph())
+
+
+class _Paused(threading.local):
+    compiler: Any = None  # that of the torch.compile around us, if we have left its graph
+
+
+_paused = _Paused()
+
+
+def outside_the_graph(function: Any, /, *args: Any) -> Any:
+    """Run it as plain Python under torch.compile too. It may go back by `inside_the_graph`."""
+    if is_compiling():
+        break_graph("varattn reads the batch's values here")
+    compiler, before = set_compiler(None), _paused.compiler
+    try:
+        _paused.compiler = before if compiler is None else compiler
+        return function(*args)
+    finally:
+        _paused.compiler = before
+        set_compiler(compiler)
+
+
+@contextlib.contextmanager
+def no_way_back() -> Iterator[None]:
+    """Inside this, `inside_the_graph` compiles nothing."""
+    before = _paused.compiler
+    try:
+        _paused.compiler = None
+        yield
+    finally:
+        _paused.compiler = before
+
+
+def has_left_a_graph() -> bool:
+    return _paused.compiler is not None
+
+
+def inside_the_graph(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() or (compiler := _paused.compiler) is None:
+        return function(*args, **kwargs)
+    try:
+        _paused.compiler = None
+        set_compiler(compiler)
+        return function(*args, **kwargs)
+    finally:
+        set_compiler(None)
+        _paused.compiler = compiler
+
+
+only_inlined(outside_the_graph, inside_the_graph)

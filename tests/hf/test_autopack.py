@@ -152,7 +152,8 @@ def test_each_slots_path_in_the_layout_spells_its_row(seed):
     pieces = [[n] * rng.choice([0, 3, 16, 17, 30]) for n in range(1, 4)]
     rows = [[x for _ in range(3) for x in rng.choice(pieces)] + [9] * (i == 0) for i in range(7)]
     ids = np.array([row + [0] * (91 - len(row)) for row in rows])
-    slots, tokens, (cu, _, _, parents, _), _ = lay_out(ids > 0, ids > 0, ids < 0, [ids])
+    slots, tokens, cuts, _ = lay_out(ids > 0, ids > 0, ids < 0, [ids])
+    cu, _, _, parents, _ = cuts()
     for row, own in zip(rows, tokens, strict=True):
         path, b = [], np.searchsorted(cu, own[len(row) - 1], "right") - 1 if row else -1
         while b >= 0:

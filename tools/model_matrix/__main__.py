@@ -16,6 +16,9 @@ from tools.model_matrix import page, tiny
 from tools.model_matrix.checks import ERROR, OK, REFUSED, WRONG, Result, check_quietly
 from varattn.cli.console import progress, table
 from varattn.hf import models
+from varattn.hf.mixers import table as mixers
+
+_PACKED = {tiny.CAUSAL: "packed", tiny.MASKED: "packed", tiny.IMAGE_TEXT: "text, packed"}
 
 
 def check_all(jobs: list[tuple[str, str]], trusted: frozenset[str]) -> list[Result]:
@@ -29,9 +32,20 @@ def check_all(jobs: list[tuple[str, str]], trusted: frozenset[str]) -> list[Resu
 
 def packing_types(jobs: list[tuple[str, str]]) -> frozenset[str]:
     """The text types that pack rightly in every model that has them, if all are trusted."""
-    trial = check_all(jobs, frozenset(transformers.CONFIG_MAPPING.keys()) | models.PACKING_TYPES)
-    passed = {result.text_kind for result in trial if result.verdicts["packed"] == OK}
-    failed = {result.text_kind for result in trial if result.verdicts["packed"] in (WRONG, REFUSED)}
+    # A type that is packed a layer at a time stays so until someone has read its backbone.
+    by_layer = mixers.BY_LAYER - mixers.AROUND_MIXERS - models.PACKING_TYPES
+    every = frozenset(transformers.CONFIG_MAPPING.keys()) | models.PACKING_TYPES
+    passed, failed = set(), set(by_layer)
+    for result in check_all([job for job in jobs if job[1] in _PACKED], every - by_layer):
+        packed = result.verdicts[_PACKED[result.family]]
+        if packed == OK:
+            passed.add(result.text_kind)
+        if (
+            {WRONG, ERROR} & set(result.verdicts.values())
+            or packed == REFUSED
+            and result.kind == result.text_kind
+        ):
+            failed.add(result.text_kind)
     return frozenset(passed - failed)
 
 
@@ -63,7 +77,7 @@ def main() -> int:
     results = check_all([job for job in jobs if job[0] in options.types] or jobs, trusted)
     bad = [result for result in results if {WRONG, ERROR} & set(result.verdicts.values())]
     rows = [[x.kind, " ".join(x.verdicts.values()), x.note] for x in results]
-    print(table([["type", "plain, padded, packed, autopack, generating", "note"], *rows], left=3))
+    print(table([["type", "verdicts, as in docs/models.md", "note"], *rows], left=3))
     if not options.types:
         path = Path(__file__).parents[2] / "docs" / "models.md"
         path.write_text(page.support_page(results))

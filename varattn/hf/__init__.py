@@ -13,3 +13,4 @@ EARLIER_ATTENTION = "_varattn_earlier_attention"  # for autopack to restore
 RANKS = "_varattn_ranks"  # the group of `context_parallel`
 LEAK = "_varattn_leak"  # why it failed the test on its first packed batch; "" if it passed
 TRUSTED = "_varattn_trusted"  # the user's own layers that passed `check_packing`
+MIXES = "_varattn_mixes"  # on a backbone, a layer or a mixer: some pass has given it rows

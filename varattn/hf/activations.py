@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from varattn import internals
+from varattn import internals, tracing
 from varattn.hf import user_code
 
 # By a module's name, "in" or "out", the number of its call, and the tensor's place. With a tensor
@@ -76,7 +76,12 @@ def undisturbed(model: torch.nn.Module) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = {x.device.index for x in model.parameters() if x.is_cuda}
     try:
-        with torch.random.fork_rng(gpus), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with (
+            torch.random.fork_rng(gpus),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            tracing.no_way_back(),
+        ):
             for weight, zero in zeros:
                 weight.data = torch.randn_like(zero) / 20
             model.eval()

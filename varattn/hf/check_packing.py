@@ -100,9 +100,9 @@ def leak_in(call: Call, must_pass: bool) -> str:
 
 def sides_read_by(call: Call) -> list[str]:
     """The sides on which pads change a result of a user's forward, when autopack drops them."""
-    rows, width = call.batch.tokens.shape[:2]
 
     def reads_pads(side: str) -> bool:
+        rows, width = call.batch.tokens.shape[:2]
         ids = torch.nn.utils.rnn.pad_sequence(_documents(call.model)[0], True, -1, side)
         real, results = ids >= 0, []
         batch = {n: x for n, x in call.given.items() if n not in ("inputs_embeds", "position_ids")}

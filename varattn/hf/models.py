@@ -15,10 +15,13 @@ from torch import Tensor
 
 from varattn import internals
 from varattn.hf import NAME, TRUSTED, user_code
+from varattn.hf.mixers import table as mixers
 
 # The types whose packed batches match their examples run alone.
 # `python -m tools.model_matrix --write-types` writes these names.
 _NAMES = """
+axk2 bailing_hybrid bamba deepseek_v32 falcon_h1 falcon_mamba glm_moe_dsa granitemoehybrid jamba kimi_linear lara_mini lfm2
+lfm2_moe lfm3 mamba mamba2 minimax nemotron_h olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next zamba zamba2 zaya hy_v4 qwen4_exp_text qwen4_moe_text qwen4_text glm5_next_text
 afmoe albert apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet
 camembert codegen cohere cohere2 cohere2_moe cohere_compass_text ctrl cwm data2vec-text dbrx
 deepseek_v2 deepseek_v3 diffllama distilbert dots1 electra emu3_text_model ergo ernie ernie4_5
@@ -38,7 +41,12 @@ PACKING_TYPES = frozenset(_NAMES.split())
 # These count positions from after the pad's id.
 _OFFSET = "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
 # Other classes in their files use the attention interface, so transformers says that these do too.
-_OWN_ATTENTION = ("git", "sam_vision_model")
+_OWN_ATTENTION = (
+    "git",
+    "sam_vision_model",
+    "deepseek_ocr2_sam_vision_model",
+    "unlimited_ocr_sam_vision_model",
+)
 _UNSHIFTED_LABELS = ("whisper",)  # in other models that generate, a token predicts the next label
 _COUNT_REAL_TOKENS = ("opt",)  # for their default positions, where most count slots
 _COUNT_FROM_ONE = ("paligemma",)
@@ -56,7 +64,8 @@ class Head(enum.Enum):
 _HEADS = {
     Head.PER_ROW: "SEQUENCE_CLASSIFICATION MULTIPLE_CHOICE NEXT_SENTENCE_PREDICTION",
     Head.OVER_POSITIONS: "QUESTION_ANSWERING",
-    Head.PER_TOKEN: "TOKEN_CLASSIFICATION CAUSAL_LM IMAGE_TEXT_TO_TEXT MASKED_LM",
+    Head.PER_TOKEN: "TOKEN_CLASSIFICATION CAUSAL_LM IMAGE_TEXT_TO_TEXT MASKED_LM "
+    "SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ",
 }
 # PEFT's methods that treat each token by itself. A test runs each on a packed batch.
 _ADAPTER_NAMES = """
@@ -76,6 +85,15 @@ _OTHER_MEDIA = ("image_size", "patch_size", "num_channels", "num_mel_bins", "con
 def parts_of(module: Any) -> Iterator[Any]:
     """The transformers models in a module, the outermost first."""
     return (x for x in module.modules() if isinstance(x, transformers.PreTrainedModel))
+
+
+def configs_in(model: Any) -> list[Any]:
+    return [part.config for part in parts_of(model)]
+
+
+def text_model_in(model: Any) -> Any:
+    config = model.config.get_text_config()
+    return next((part for part in parts_of(model) if part.config is config), model)
 
 
 def holds(model: Any, part: Any) -> bool:
@@ -101,15 +119,25 @@ def is_backbone(part: Any) -> bool:
     return headless and has_upstream_forward(type(part)) and part.base_model is part
 
 
+def is_stack(part: Any) -> bool:
+    """Whether it is a backbone of a known type that runs text through layers of its own."""
+    return is_known(part.config) and is_backbone(part) and bool(mixers.layers_of(part))
+
+
 def backbone_in(model: Any) -> Any:
-    return next(filter(is_backbone, parts_of(model)), None)
+    """The outermost that takes text. Some heads hold a tower for images beside it."""
+    backbones, text = filter(is_backbone, parts_of(model)), model.config.get_text_config()
+    first = next(backbones, None)
+    if first is None or text is model.config or any(x is text for x in configs_in(first)):
+        return first
+    return next((x for x in backbones if x.config is text), first)
 
 
 def trusted_layers(model: Any) -> frozenset[str]:
-    """Those that passed `check_packing`, and those of Phi-4 that see only sound or images."""
-    own = (
-        {"Conv1d", "MultiheadAttention"} if model.config.model_type == "phi4_multimodal" else set()
-    )
+    """Those that passed `check_packing`, those inside mixers, and Phi-4's for sound and images."""
+    kind = model.config.get_text_config().model_type
+    own = {"Conv1d"} if kind in mixers.CAUSAL else set()
+    own |= {"MultiheadAttention"} if kind == "phi4_multimodal" else set()
     return vars(model).get(TRUSTED, frozenset()) | own
 
 
@@ -117,10 +145,10 @@ def pad_id(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "pad_token_id", None)
 
 
-def is_causal(modules: Iterable[Any]) -> bool:
-    """Whether these modules have attention, and all of it is causal."""
+def is_causal(modules: Iterable[Any], config: Any = None) -> bool:
+    """Whether all of these modules' attention is causal. If none says, the type decides."""
     flags = [x.__dict__["is_causal"] for x in modules if "is_causal" in x.__dict__]
-    return bool(flags) and all(flags)
+    return all(flags) if flags else getattr(config, "model_type", None) in mixers.CAUSAL
 
 
 def embedding_of(model: Any) -> Any:
@@ -156,8 +184,12 @@ def has_a_token_head(model: Any) -> bool:
 
 def shifts_labels(model: Any) -> bool:
     """Whether each token predicts the next slot's label."""
-    generates = isinstance(model, transformers.GenerationMixin)
+    generates = isinstance(model, transformers.GenerationMixin) and not has_a_source(model)
     return generates and model.config.get_text_config().model_type not in _UNSHIFTED_LABELS
+
+
+def has_a_source(model: Any) -> bool:
+    return bool(getattr(model.config, "is_encoder_decoder", False))
 
 
 def has_the_usual_loss(model: Any) -> bool:
@@ -171,7 +203,31 @@ def is_text(config: Any) -> bool:
 
 
 def is_checked(config: Any) -> bool:
-    return config is None or config.model_type in PACKING_TYPES
+    """Whether its backbone can take a packed row."""
+    if config is None or config.model_type not in PACKING_TYPES:
+        return config is None
+    return config.model_type in mixers.AROUND_MIXERS or not mixing_layers(config)
+
+
+def packs_by_layer(config: Any) -> bool:
+    return config.model_type in mixers.BY_LAYER
+
+
+def packs_by_layer_alone(model: Any) -> bool:
+    """Whether autopack never gives its backbone a packed row, and so leaves its attention alone."""
+    config = model.config.get_text_config()
+    return has_a_source(model) or (packs_by_layer(config) and not is_checked(config))
+
+
+def needs_rows(config: Any) -> bool:
+    """Whether some module must get a packed batch's documents as rows."""
+    return config.model_type in mixers.AROUND_MIXERS or (
+        packs_by_layer(config) and not is_checked(config)
+    )
+
+
+def is_known(config: Any) -> bool:
+    return is_checked(config) or packs_by_layer(config)
 
 
 def may_be_packed(config: Any) -> bool:
@@ -186,19 +242,19 @@ def may_be_packed(config: Any) -> bool:
 
 
 def mixing_layers(config: Any) -> str | None:
-    mixers = [x for x in getattr(config, "layer_types", None) or () if x not in _SAFE_LAYERS]
-    return f"its {mixers[0]} layers mix tokens outside attention" if mixers else None
+    kinds = [x for x in getattr(config, "layer_types", None) or () if x not in _SAFE_LAYERS]
+    return f"its {kinds[0]} layers mix tokens outside attention" if kinds else None
 
 
 def doubt_about(model: Any, config: Any) -> str | None:
     """Why the table cannot say that this model keeps documents apart outside attention."""
     if not has_upstream_code(type(model)):
         return f"{type(model).__name__} is not transformers' own code"
-    return None if is_checked(config) else f"{config.model_type} is not among the checked types"
+    return None if is_known(config) else f"{config.model_type} is not among the checked types"
 
 
-def fault(config: Any, tokens: int, adapters: Iterable[Any]) -> str | None:
-    """What in this model, or in PEFT's adapters, acts on a whole row of this many tokens."""
+def fault_in(adapters: Iterable[Any]) -> str | None:
+    """What in PEFT's adapters acts on a whole row."""
     for settings in adapters:
         method = getattr(settings.peft_type, "value", settings.peft_type)
         if settings.is_prompt_learning:
@@ -207,6 +263,11 @@ def fault(config: Any, tokens: int, adapters: Iterable[Any]) -> str | None:
             return "activated LoRA acts only after a row's last invocation"
         if method not in PACKING_ADAPTERS:
             return f"PEFT's {method} may mix a row's tokens"
+    return None
+
+
+def fault(config: Any, tokens: int) -> str | None:
+    """What in this model acts on a whole row of this many tokens."""
     kind = config.model_type
     if kind == "esm" and (config.token_dropout or config.position_embedding_type != "rotary"):
         return "esm's token dropout and absolute positions count over the whole row"

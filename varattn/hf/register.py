@@ -1,11 +1,11 @@
 """All that varattn patches in other libraries, and when.
 
 Importing this only makes the name "varattn" known, and listens for a model that chooses it.
-The rest is patched when one does.
+The rest is patched when one does, save the classes of mixers, which `mixers/calls.py` patches when
+a pass first gives them rows.
 """
 
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ import _varattn_hook
 from varattn.hf import MARK, NAME, models
 from varattn.hf.attention.layer import attention
 from varattn.hf.masks.interface import describe_mask
-from varattn.internals import only_inlined
+from varattn.hf.patches import around_method
 
 FORMAT = 3  # of what a pickled model holds
 
@@ -57,36 +57,22 @@ def patch() -> ModuleType:
 
     def patch_peft(module: Any) -> None:
         """PEFT's wrapper sees a batch before an adapter has changed it."""
-        _around(module.PeftModel, "__call__", wrapper.call_module)
+        around_method(module.PeftModel, "__call__", wrapper.call_module)
         for kind in module.PeftModel.__subclasses__():
             wrapper.wrap_forward(kind)
 
     def patch_trainer(module: Any) -> None:
-        _around(module.Trainer, "compute_loss", wrapper.compute_loss)
+        around_method(module.Trainer, "compute_loss", wrapper.compute_loss)
 
-    _around(PreTrainedModel, "__call__", wrapper.call_module)
-    _around(transformers.GenerationMixin, "generate", wrapper.generate)
+    around_method(PreTrainedModel, "__call__", wrapper.call_module)
+    around_method(transformers.GenerationMixin, "generate", wrapper.generate)
     if hasattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn"):  # from transformers 5.17
-        _around(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_ours_for_batching)
+        around_method(
+            ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_ours_for_batching
+        )
     _varattn_hook.when_loaded("peft.peft_model", "PeftModel", patch_peft)
     _varattn_hook.when_loaded("transformers.trainer", "Trainer", patch_trainer)
     return wrapper
-
-
-def _around(kind: type, name: str, ours: Callable[..., Any]) -> None:
-    """Put `ours` in a method's place. It gets their method, and then that method's arguments."""
-
-    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(kind, self), name)(*args, **kwargs)  # tracers patch the base class
-
-    only_inlined(inherited)
-    theirs = vars(kind).get(name, inherited)
-
-    @functools.wraps(getattr(kind, name))
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return ours(theirs, *args, **kwargs)
-
-    setattr(kind, name, method)
 
 
 def _check_choice(theirs: Any, model: Any, *args: Any, **kwargs: Any) -> str:
@@ -127,12 +113,12 @@ def _validate_all_but_our_name(theirs: Any, loader: Any) -> None:
 
 def _patch_server(module: Any) -> None:
     loader = getattr(module, "ModelLoader", module.ModelManager)  # the second in transformers 5.17
-    _around(loader, "_validate_args", _validate_all_but_our_name)
+    around_method(loader, "_validate_args", _validate_all_but_our_name)
 
 
 AttentionInterface.register(NAME, attention)
 masking_utils.AttentionMaskInterface.register(NAME, describe_mask)
-_around(PreTrainedModel, "get_correct_attn_implementation", _check_choice)
+around_method(PreTrainedModel, "get_correct_attn_implementation", _check_choice)
 _setting = transformers.PreTrainedConfig._attn_implementation
 transformers.PreTrainedConfig._attn_implementation = _setting.setter(_set_by_hand)
 _varattn_hook.when_loaded("transformers.cli.serving.model_manager", "ModelManager", _patch_server)

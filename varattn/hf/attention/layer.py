@@ -39,6 +39,7 @@ def attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From (B, H, Q, D) queries and (B, Hkv, K, D) keys and values, the (B, Q, H, Dv) output.
@@ -61,13 +62,18 @@ def attention(
         weights = call.setting("output_attentions")
     scores = Scores(scaling, dropout, softcap or 0.0, s_aux, position_bias, bool(weights))
 
+    if indices is not None:
+        return dense_attention(query, key, value, _only(indices, attention_mask, keys), scores)
     if mask is None and queries > 1 and call is not None and call.row is not None:
         raise NotImplementedError(UNFIT)
     if attention_mask is None:
         causal = _is_causal(module, queries, keys, kwargs) if is_causal is None else is_causal
-        window = kwargs.get("sliding_window")
+        # Two-way attention over other tokens than the queries' own has no distances.
+        has_distances = causal or queries in (1, keys)
+        window = kwargs.get("sliding_window") if has_distances else None
+        offset = keys - queries if has_distances else 0
         shape = (batch, queries, keys, query.device)
-        how: Any = {"q_offset": keys - queries, "mask_function": mask_function_of(causal, window)}
+        how: Any = {"q_offset": offset, "mask_function": mask_function_of(causal, window)}
         name = (id(config), *shape, causal, window)  # like layers share the mask, and so its plan
         mask = once_a_pass(name, lambda: described(*shape, **how, config=config))
     if is_continuous:
@@ -93,6 +99,17 @@ def attention(
         return _under_a_full_mask(query, key, value, plan, scores)
     tokens = _tokens(query, queries), _tokens(key, plan.keys), _tokens(value, plan.keys)
     return plan.attend(*tokens, **scores.keywords()).unflatten(0, (batch, queries)), None
+
+
+def _only(indices: Tensor, seen: Any, keys: int) -> Tensor:
+    """Narrow a mask to the (B, Q, k) keys that an indexer has chosen. An index of -1 is none."""
+    if mask_in(seen) or not isinstance(seen, Tensor) or indices.ndim != 3:
+        raise NotImplementedError(
+            'varattn does not know this model\'s sparse attention; use attn_implementation="eager"'
+        )
+    chosen = seen.new_zeros(*indices.shape[:2], keys + 1, dtype=torch.bool)
+    chosen = chosen.scatter(2, indices.long() + 1, True)[:, None, :, 1:]
+    return seen & chosen if seen.dtype == torch.bool else torch.where(chosen, seen, -torch.inf)
 
 
 def _under_a_full_mask(*arguments: Any) -> tuple[Tensor, Tensor | None]:

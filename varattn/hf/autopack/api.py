@@ -39,27 +39,32 @@ def _turn_on(model: Any, share_prefixes: bool) -> None:
     from varattn.hf.autopack import causes
 
     cause = causes.of_the_model(model, models.backbone_in(model))
-    if cause is None and models.has_own_attention(model):
+    by_layer = cause is None and models.packs_by_layer_alone(model)
+    if cause is None and not by_layer and models.has_own_attention(models.text_model_in(model)):
         cause = "it has attention code of its own"
-    settings = state.new(share_prefixes, models.head_of(model).name, cause)
+    settings = state.new(share_prefixes, models.head_of(model).name, cause, by_layer)
     if cause is not None:
         state.warn(settings, type(model).__name__, cause)
-    else:
+    elif not by_layer:
         parts = {name: getattr(model.config, name) for name in model.config.sub_configs}
         configs = {"": model.config, **parts}
         earlier = {name: x._attn_implementation for name, x in configs.items() if x is not None}
         setattr(model, EARLIER_ATTENTION, earlier)
-        model.set_attn_implementation(NAME)
+        # A tower may have attention code of its own.
+        only_text = any(map(models.has_own_attention, models.parts_of(model)))
+        model.set_attn_implementation({"text_config": NAME} if only_text else NAME)
     register.choose(model)
     for part in models.parts_of(model):
         setattr(part, AUTOPACK, settings)
 
 
 def _turn_off(model: Any) -> None:
+    from varattn.hf import models
+
     for part in model.modules():
         vars(part).pop(AUTOPACK, None)
     earlier = vars(model).pop(EARLIER_ATTENTION, None)
-    if earlier is not None and model.config._attn_implementation == NAME:
+    if earlier is not None and models.has_chosen_varattn(model):
         model.set_attn_implementation(earlier)
 
 

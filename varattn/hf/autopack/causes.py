@@ -1,60 +1,119 @@
-"""What cannot run as one row of tokens. Each function gives the cause, or None."""
+"""What cannot be packed. Each function gives the cause, or None."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from varattn.hf import models, user_code
-from varattn.hf.forward.batch import BOUNDARY_KEYWORDS
+from varattn.hf import NAME, models, user_code
+from varattn.hf.activations import tensors_in
+from varattn.hf.autopack import cache, inputs
 from varattn.hf.forward.call import Call
 from varattn.hf.forward.documents import fits
+from varattn.hf.masks.plan import Planned, work_out
 from varattn.internals import modules_in
 
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", *TOKEN_TYPES)
+BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", *inputs.TOKEN_TYPES)
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
-LEFT_OUT = (*BOUNDARY_KEYWORDS, "cache_position")  # of the packed call
 OVER_POSITIONS = "its head takes a softmax over every slot of a row, pads included"
 _RANDOM = ("drop", "jitter", "noise")  # in the name of a rate
 
 
 def of_the_model(model: Any, backbone: Any) -> str | None:
+    """Why no batch of this model can be packed, in either way."""
     config = model.config.get_text_config()
-    if not models.may_be_packed(config) or getattr(model.config, "is_encoder_decoder", False):
-        return "it has both an encoder and a decoder, or is not a model of text"
-    if backbone is None:
-        return "its layers are not transformers' own code"
     if models.head_of(model) is models.Head.OVER_POSITIONS:
         return OVER_POSITIONS
-    return models.mixing_layers(config) or models.doubt_about(backbone, config)
+    if backbone is None:
+        return "its layers are not transformers' own code"
+    if models.has_a_source(model) and any(map(models.packs_by_layer, models.configs_in(model))):
+        return (
+            None
+            if models.has_upstream_code(type(backbone))
+            else models.doubt_about(backbone, config)
+        )
+    if not models.packs_by_layer(config) and not models.may_be_packed(config):
+        return "it is not a model of text alone, or its cross-attention is of no known type"
+    unknown = None if models.is_known(config) else models.mixing_layers(config)
+    return unknown or models.doubt_about(backbone, config)
 
 
-def of_the_call(call: Call, backbone: Any) -> str | None:
-    (rows, width), given = call.batch.real.shape, call.given
-    config = backbone.config.get_text_config()
-    if fault := models.fault(config, width, call.adapters):
+def of_the_call(call: Call) -> str | None:
+    """Why this batch cannot be packed, in either way."""
+    if fault := models.fault_in(call.adapters):
         return fault
     if any(x.given.get("adapter_names") is not None for x in call.callers()):
         return "adapter_names gives each row an adapter of its own"
     if call.setting("output_attentions"):
         return "output_attentions asks for weights between all the slots; leave it out"
+    for name in BY_TOKEN[2:]:
+        if (x := call.given.get(name)) is None or (name == "attention_mask" and _is_ready(call)):
+            continue
+        x = x[0] if name == "position_ids" and getattr(x, "ndim", 0) == 3 else x
+        if not isinstance(x, Tensor) or not fits(x, *call.batch.real.shape):
+            return f"{name} does not have just one number for each token"
+    return None
+
+
+def _is_ready(call: Call) -> bool:
+    """Whether its masks were made ahead from a padded batch's, which the Batch has read from them."""
+    return any(inputs.ready_masks(call)[:1])
+
+
+def against_one_row(call: Call, backbone: Any) -> str | None:
+    """Why the backbone cannot get a packed row. Its layers may still be packed one at a time."""
+    width, given, config = call.batch.real.shape[1], call.given, backbone.config.get_text_config()
+    is_ours = config._attn_implementation == NAME
+    if not (is_ours and models.is_checked(config) and models.may_be_packed(config)):
+        return "its positions, masks or cross-attention suit only padded rows"
+    if models.needs_rows(config) and cache.is_asked_for(call):
+        return "its mixers fill a cache row by row"
+    if fault := models.fault(config, width):
+        return fault
     if (getattr(config, "attention_chunk_size", None) or width) < width:
         return "its rows are longer than a chunk of its attention"
-    if backbone.config.model_type in models.MARK_A_PREFIX and given.get(TOKEN_TYPES[0]) is not None:
+    marks_a_prefix = backbone.config.model_type in models.MARK_A_PREFIX
+    if marks_a_prefix and given.get("token_type_ids") is not None:
         return "token_type_ids mark a prefix that is attended both ways"
-    for name, x in given.items():
-        if name in BY_TOKEN and x is not None and x is not call.batch.tokens:
-            if not isinstance(x, Tensor) or not fits(x, rows, width):
-                return f"{name} does not have just one number for each token"
-        elif isinstance(x, Tensor) and name not in BY_TOKEN + _FOR_THE_HEAD + LEFT_OUT:
-            return f"it cannot place {name} in a packed row"
-    return None
+    if not all(map(_runs_on_a_kernel, inputs.ready_masks(call))):
+        return "its attention mask is not one that our kernels take"
+    return next((f"it cannot place {name} in a packed row" for name in unplaced(call)), None)
+
+
+def _runs_on_a_kernel(mask: Any) -> bool:
+    if mask is None or mask.pattern is None or mask.pattern.groups is not None:
+        return False
+    return mask.pattern.images is None or isinstance(
+        work_out(mask, None, False)(mask.device), Planned
+    )
+
+
+def unplaced(call: Call) -> list[str]:
+    """The arguments that hold tensors, such as images, that we do not know how to pack."""
+    known = (*BY_TOKEN, *_FOR_THE_HEAD, *inputs.LEFT_OUT)
+    known += (*inputs.FROM_MEDIA, *inputs.BY_MARKED_SLOT) if models.is_stack(call.model) else ()
+    holders = (n for n, x in call.given.items() if isinstance(x, Tensor) or any(tensors_in(x)))
+    return [name for name in holders if name not in known]
+
+
+def source_of(call: Call) -> Tensor | None:
+    """(B, S): the slots of the encoder's output that a decoder may see."""
+    states, mask = call.given.get("encoder_hidden_states"), call.given.get("encoder_attention_mask")
+    if states is None:
+        return None
+    is_plain = isinstance(mask, Tensor) and mask.shape == states.shape[:2]
+    return mask != 0 if is_plain else states.new_ones(states.shape[:2], dtype=torch.bool)
+
+
+def hook_in(modules: list[Any]) -> str | None:
+    hook = user_code.own_hook(modules)
+    return hook and f"the hook {hook} would see one packed row; remove it while you do not need it"
 
 
 def of_the_code(model: Any, modules: list[Any]) -> str | None:
     """For the modules of `model` that would see the packed row."""
-    if (hook := user_code.own_hook(modules)) is not None:
-        return f"the hook {hook} would see one packed row; remove it while you do not need it"
+    if cause := hook_in(modules):
+        return cause
     if layers := user_code.own_layers(modules, models.trusted_layers(model)):
         return (
             f"{layers[0]} would see one packed row; if it treats each token by itself, call "

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 from varattn.backends.forest import Indices
 from varattn.hf import models, user_code
 from varattn.hf.autopack import causes
-from varattn.hf.autopack.plan import Packing
+from varattn.hf.autopack.decisions import Later, Packing
 from varattn.hf.forward.call import Call, Proceed, around
 from varattn.hf.rows import spread, take, to_device, with_pads_filled
 from varattn.internals import has_backward_hooks, hook_tables, is_compiled, modules_in
@@ -26,7 +27,11 @@ def plans_ahead(call: Call) -> bool:
     """Whether this is a head that only hands its batch to the backbone, and then scores tokens."""
     model, base = call.model, call.model.base_model
     is_known = call.forward.upstream if _is_fused(call) else call.forward.plain
-    if not (is_known and models.has_a_token_head(model)) or is_compiled(base):
+    if (
+        not (is_known and models.has_a_token_head(model))
+        or is_compiled(base)
+        or models.has_a_source(model)
+    ):
         return False
     # A user's hook may change the batch, and a checkpoint runs the backbone again by itself.
     code = [x for y in (base.forward, *user_code.hooks_on([base])) for x in user_code.origins(y)]
@@ -58,10 +63,8 @@ def _is_fused(call: Call) -> bool:
 
 def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
     model, tokens = call.model, packing.tokens
-    outside = modules_in(model, but=model.base_model)[1:]
-    output_layer, labels = model.get_output_embeddings(), call.given.get("labels")
-    is_free = output_layer is not None and not causes.of_the_code(model, outside)
-    if is_free and isinstance(labels, Tensor) and labels.shape == tokens.shape:
+    output_layer, labels = _output_layer(model), call.given.get("labels")
+    if output_layer is not None and isinstance(labels, Tensor) and labels.shape == tokens.shape:
         is_whole = isinstance(packing.columns, slice) and not packing.columns.start
         is_usual = is_whole and call.setting("return_dict")
         if is_usual and _is_fused(call):
@@ -69,10 +72,31 @@ def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
         if is_usual and models.has_the_usual_loss(model) and _is_worth_it(tokens):
             return _on_one_row(call, packing, tokens >= 0, proceed)
 
-    tokens = tokens[:, packing.columns]
-    with _logits_once(output_layer if is_free else None, tokens):
-        output = proceed(call.changed(packing=packing))
-    if is_free and _is_worth_it(tokens):
+    return _on_padded_rows(call.changed(packing=packing), output_layer, lambda: packing, proceed)
+
+
+def run_later(call: Call, later: Later, proceed: Proceed) -> Any:
+    """A text model inside will decide, before the head runs."""
+    call = call.changed(packing=later)
+    if not models.has_a_token_head(call.model):
+        return proceed(call)
+    return _on_padded_rows(call, _output_layer(call.model), lambda: later.for_the_head, proceed)
+
+
+def _output_layer(model: Any) -> Any:
+    """None if a user's code would see it run on one row."""
+    layer = model.get_output_embeddings()
+    outside = modules_in(model, but=model.base_model)[1:] + modules_in(layer)
+    return None if causes.of_the_code(model, outside) else layer
+
+
+def _on_padded_rows(call: Call, layer: Any, decided: Callable[[], Any], proceed: Proceed) -> Any:
+    def scored_tokens() -> Indices | None:
+        return None if (packing := decided()) is None else packing.tokens[:, packing.columns]
+
+    with _logits_once(layer, scored_tokens):
+        output = proceed(call)
+    if (tokens := scored_tokens()) is None or (layer is not None and _is_worth_it(tokens)):
         return output
     # The head has run on the pads' filling, so its result must pass no gradient back from there.
     for x in output.values() if isinstance(output, dict) else output:
@@ -101,7 +125,7 @@ def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> A
             changes[name] = pad(wanted, (shift, shifts - shift), value=ignored)[None]
     slots = np.pad(slots, (0, int(shifts)), "edge")
     output_layer = None if _is_fused(call) else call.model.get_output_embeddings()
-    with _logits_once(output_layer, packing.tokens.flatten()[slots][None]):
+    with _logits_once(output_layer, lambda: packing.tokens.flatten()[slots][None]):
         output = proceed(call.changed(changes, packing=packing._replace(head_slots=slots)))
 
     # A head may score only the labelled slots, and then its logits have no axis for the rows.
@@ -114,24 +138,34 @@ def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> A
     return type(output)(**{**output, **{n: unwatched(output[n], x) for n, x in padded.items()}})
 
 
-def _logits_once(layer: Any, tokens: Indices) -> contextlib.AbstractContextManager[Any]:
+def _logits_once(
+    layer: Any, tokens_of: Callable[[], Any]
+) -> contextlib.AbstractContextManager[Any]:
     """The output layer computes each of its input's distinct tokens once, and no pad."""
     in_place = not torch.is_grad_enabled()
-    if layer is None or not _is_worth_it(tokens) or (in_place and not _is_a_bare_linear(layer)):
+    if layer is None or (in_place and not _is_a_bare_linear(layer)):
         return contextlib.nullcontext()
-    firsts = np.sort(np.unique(tokens, return_index=True)[1][int(tokens.min() < 0) :])
-    places, hidden = np.full(tokens.max() + 2, -1), []  # the last place serves the token -1
-    places[tokens.flat[firsts]] = np.arange(len(firsts))
+    waiting = []
 
-    def pack(padded: Tensor) -> Tensor:
-        hidden.append(take(padded.flatten(0, 1), firsts))
-        return hidden[0][None, : 0 if in_place else None]
+    def pack(padded: Tensor) -> Tensor | None:
+        tokens = tokens_of()
+        if tokens is None or padded.shape[:2] != tokens.shape or not _is_worth_it(tokens):
+            return None
+        firsts = np.sort(np.unique(tokens, return_index=True)[1][int(tokens.min() < 0) :])
+        places = np.full(tokens.max() + 2, -1)  # the last place serves the token -1
+        places[tokens.flat[firsts]] = np.arange(len(firsts))
+        waiting.append((hidden := take(padded.flatten(0, 1), firsts), places[tokens]))
+        return hidden[None, : 0 if in_place else None]
 
     def unpack(logits: Tensor) -> Tensor:
-        x, where = hidden.pop().to(logits.dtype), places[tokens]
-        return _in_one_tensor(layer, x, where) if in_place else spread(logits[0], where)
+        x, where = waiting.pop()
+        return (
+            _in_one_tensor(layer, x.to(logits.dtype), where)
+            if in_place
+            else spread(logits[0], where)
+        )
 
-    return around(layer, tokens.shape, pack, unpack)
+    return around(layer, pack, unpack)
 
 
 def _is_a_bare_linear(layer: Any) -> bool:

@@ -1,6 +1,6 @@
 """Places a padded batch's tokens in one row, each shared prefix once. All of it is on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ LEAST_SHARED = 16
 class Layout(NamedTuple):
     slots: Indices  # (N,): the slot of the flattened batch that each packed token is taken from
     tokens: Indices  # (B, T): each slot's packed token, or -1
-    cuts: Cuts
+    cuts: Callable[..., Cuts]  # it may be given (1, N) numbers of images, as a Pattern has them
     shares: bool
 
 
@@ -30,14 +30,20 @@ class Segment(NamedTuple):
     end: int
 
 
-def lay_out(kept: Marks, real: Marks, starts: Marks, keys: list[NDArray[Any]] | None) -> Layout:
+def lay_out(
+    kept: Marks,
+    real: Marks,
+    starts: Marks,
+    keys: list[NDArray[Any]] | None,
+    pads_reach: bool = False,
+) -> Layout:
     """The layout of the `kept` slots. Each array is (B, T).
 
     Those that are not `real` are hidden as keys, and `starts` marks each document's first. Rows
     share a prefix over which all `keys` agree. With none, they share nothing.
     """
-    # No real token sees a row's left pads. They go apart, so that they do not stop it sharing.
-    left_pads = kept & (real.cumsum(1) == 0) & (keys is not None)
+    # Left pads that reach no real token go apart, so that they do not stop their row sharing.
+    left_pads = kept & (real.cumsum(1) == 0) & (keys is not None and not pads_reach)
     kept = kept & ~left_pads
     (batch, width), lengths = kept.shape, kept.sum(1)
     columns = np.argsort(~kept, axis=1, kind="stable")  # each row's kept slots come first
@@ -65,10 +71,14 @@ def lay_out(kept: Marks, real: Marks, starts: Marks, keys: list[NDArray[Any]] | 
     marks = starts.flatten()[taken]
     marks[firsts] = True
     seen, begun = (torch.from_numpy(x)[None] for x in (real.flatten()[taken], marks))
-    cuts = cuts_of_a_row(seen, begun, as_a_forest=max(befores) >= 0)
-    if cuts.parents is not None:  # the segment that starts at firsts[n] follows token befores[n]
-        owners = np.searchsorted(cuts.cu_k.numpy(), [firsts, befores], side="right") - 1
-        cuts.parents.numpy()[owners[0]] = owners[1]
+
+    def cuts(images: torch.Tensor | None = None) -> Cuts:
+        found = cuts_of_a_row(seen, begun, max(befores) >= 0, images)
+        if found.parents is not None:  # the segment at firsts[n] follows token befores[n]
+            owners = np.searchsorted(found.cu_k.numpy(), [firsts, befores], side="right") - 1
+            found.parents.numpy()[owners[0]] = owners[1]
+        return found
+
     return Layout(taken, tokens, cuts, bool(shares))
 
 

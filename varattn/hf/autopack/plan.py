@@ -1,143 +1,204 @@
 """Decides, from one read of a padded batch, which slots to compute and where each goes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import DynamicCache
 
-from varattn.backends.forest import Indices
-from varattn.hf import models
-from varattn.hf.autopack import causes
+from varattn import tracing
+from varattn.hf import NAME, models
+from varattn.hf.autopack import cache, causes, inputs, media
+from varattn.hf.autopack.decisions import Later, Packing, Padded, Readers
 from varattn.hf.autopack.layout import Layout, lay_out
-from varattn.hf.forward.call import Call
+from varattn.hf.forward.batch import cache_in
+from varattn.hf.forward.call import Call, thread
 from varattn.hf.masks.mask import PackedRow
+from varattn.hf.mixers import table
+from varattn.hf.mixers.rows import Rows
 from varattn.hf.models import Head
 from varattn.hf.rows import Marks, as_arrays
 from varattn.internals import has_backward_hooks, modules_in
 
-
-class Packing(NamedTuple):
-    backbone: Any
-    slots: Indices  # (N,): the slot of the flattened batch that each packed token is taken from
-    tokens: Indices  # (B, T): the packed token whose results each slot gets, or -1
-    row: PackedRow
-    may_cache: bool  # the padded pass would keep a cache, if the call or the config asks
-    plain_embedding: bool  # if not, that runs on the padded ids
-    scored: Marks  # (B, T): the slots that predict a label
-    columns: Any  # those that get logits
-    # The slots that the head runs on, if the backbone is to hand it only those, as one row.
-    head_slots: Indices | None = None
+_READS_PADS = (
+    "its head or its forward reads the slots of pads, or could not be tested for that; mask them "
+    "there, or call autopack on its backbone alone"
+)
 
 
-def plan(call: Call, backbone: Any, head: Head, shares: bool, read: list[str]) -> Any:
-    """The Packing, or why the batch stays padded, or None if packing would save nothing.
-
-    `read` has the sides on which the head reads the slots of pads.
-    """
-    batch, config = call.batch, backbone.config.get_text_config()
+def plan(
+    call: Call, backbone: Any, readers: Readers, shares: bool, later: Later | None, by_layer: bool
+) -> Packing | Padded:
+    batch, config, outer = call.batch, backbone.config.get_text_config(), later and later.call
     decoder = backbone if config is backbone.config else backbone.get_decoder()
-    embedding = models.embedding_of(backbone)
+    modules = _that_see_the_row(backbone, decoder, by_layer)
+    mixers = table.mixers_in(decoder, by_layer) if by_layer or models.needs_rows(config) else []
+    unfound = None if mixers else models.mixing_layers(config)
+    if cause := unfound or causes.of_the_code(backbone, modules):
+        return Padded(cause)
+    causal = models.is_causal(modules, config) and call.setting("is_causal") is not False
+    whole = by_layer and cache.is_asked_for(call)
+
+    host = _read(call, backbone, outer or call, readers.head, causal, whole)
+    real, width = host["real"], host["real"].shape[1]
+    types = [host[name] for name in inputs.TOKEN_TYPES if name in host and later is None]
+    if causal and any(x.any() for x in types):
+        return Padded("token_type_ids may mark tokens that are attended both ways")
+    positions = host["position_ids"]
+    if batch.mask is None and positions.shape[2] != 3 and (np.diff(positions[..., 0]) != 1).any():
+        return Padded()  # it has no padding, and its position ids may cut it into documents
+    sides = {"left": not real[:, 0].all(), "right": not real[:, -1].all()}
+    if any(sides[side] for side in readers.sides):
+        return Padded(_READS_PADS)
+
+    # A window counts a hole in the mask, and a recurrence steps over it.
+    keeps_holes = not by_layer and models.least_reach(config.to_dict()) < width
+    keeps_holes = keeps_holes or any(map(table.is_recurrent, mixers))
+    kept = _kept(config, host, keeps_holes, by_layer)
+    host["pads_reach"] = (whole or sides["left"]) and table.left_pads_matter(config, mixers)
+    if host["pads_reach"]:  # a cache holds what the right pads leave too
+        kept = kept[:, ::-1].cumsum(1)[:, ::-1] >= int(not whole)
+    if not kept.any():
+        return Padded()
+    tokens, embedding = (outer or call).batch.tokens, models.embedding_of(backbone)
+    is_plain = tokens.ndim != 2 or causes.is_a_plain_lookup(backbone, embedding)
+    shares = shares and causal and is_plain and host["source"] is None and not causes.unplaced(call)
+    # What runs before the layers may then have hooks, and treat equal rows differently.
+    shares = shares and not (by_layer and causes.of_the_code(backbone, modules_in(backbone)[1:]))
+    layout = _layout(call, outer, host, kept, shares, by_layer)
+    count = len(layout.slots)
+    # A batch with nothing to drop would need a graph of its own, and its source may have pads.
+    packs_anyway = tracing.has_left_a_graph() or not np.all(
+        host["source"] is None or host["source"]
+    )
+    if count < 2 or (count == kept.size and not packs_anyway):
+        return Padded()
+    if fault := (not by_layer and models.fault(config, count)):
+        return Padded(fault)
+
+    row = None if by_layer else PackedRow(layout.cuts(), count, width, layout.shares, keeps_holes)
+    rows = _rows(call, decoder, mixers, layout, host, by_layer, whole) if mixers else None
+    checkpoints = any(x.__dict__.get("gradient_checkpointing") and x.training for x in modules)
+    decodes = causal or host["source"] is not None or getattr(config, "is_decoder", True)
+    may_cache = decodes and not (torch.is_grad_enabled() and checkpoints)
+    shown = np.where(host["shown"], layout.tokens, -1)
+    on_packed_ids = is_plain or batch.tokens.ndim == 3
+    for_the_head = host["scored"], host["columns"]
+    return Packing(backbone, layout, shown, row, rows, may_cache, on_packed_ids, *for_the_head)
+
+
+def _that_see_the_row(backbone: Any, decoder: Any, by_layer: bool) -> list[Any]:
+    if by_layer:
+        return [x for layer in table.layers_of(decoder) for x in modules_in(layer)]
     # The embedding's forward hooks see the padded batch. So do the backbone's own, unless a library
     # has replaced its forward, when our wrapper may stand outside them.
+    embedding = models.embedding_of(backbone)
     spared = None if embedding is None or has_backward_hooks(embedding) else embedding
-    layers = modules_in(decoder, but=spared)[decoder is backbone :]
-    layers += [backbone] if "forward" in vars(backbone) else []
-    if cause := causes.of_the_call(call, backbone) or causes.of_the_code(backbone, layers):
-        return cause
-    causal = models.is_causal(layers) and call.setting("is_causal") is not False
-    is_plain = batch.tokens.ndim == 3 or causes.is_a_plain_lookup(backbone, embedding)
-
-    host = _read(call, backbone, head, causal)
-    real, width = host["real"], host["real"].shape[1]
-    if causal and any(host[name].any() for name in causes.TOKEN_TYPES if name in host):
-        return "token_type_ids may mark tokens that are attended both ways"
-    if batch.mask is None and (np.diff(host["position_ids"]) != 1).any():
-        return None  # it has no padding, and its position ids may cut it into documents
-    sides = {"left": not real[:, 0].all(), "right": not real[:, -1].all()}
-    if any(sides[side] for side in read):
-        return (
-            "its head or its forward reads the slots of pads, or could not be tested for that; "
-            "mask them there, or call autopack on its backbone alone"
-        )
-
-    keeps_holes = models.least_reach(config.to_dict()) < width
-    layout = _layout(config, host, keeps_holes, shares and causal and is_plain)
-    if layout and layout.shares and causes.draws_at_random(call, config):
-        layout = _layout(config, host, keeps_holes, False)  # each row needs its own draw
-    if layout is None:
-        return None
-    count = len(layout.slots)
-    if fault := models.fault(config, count, ()):
-        return fault
-    tokens = np.where(host["shown"], layout.tokens, -1)
-    row = PackedRow(layout.cuts, count, width, layout.shares, keeps_holes)
-    recomputes = [x for x in layers if x.__dict__.get("gradient_checkpointing") and x.training]
-    decodes = causal or getattr(config, "is_decoder", True)
-    may_cache = decodes and not (torch.is_grad_enabled() and recomputes)
-    for_the_head = host["scored"], host["columns"]
-    return Packing(backbone, layout.slots, tokens, row, may_cache, is_plain, *for_the_head)
+    modules = modules_in(decoder, but=spared)[decoder is backbone :]
+    return modules + ([backbone] if "forward" in vars(backbone) else [])
 
 
-def by_slot(call: Call, backbone: Any) -> dict[str, Tensor]:
-    """The positions and the token types, as (B, T) tensors beside the tokens."""
-    tokens, real = call.batch.tokens, call.batch.real
-    given = {name: call.given.get(name) for name in ("position_ids", *causes.TOKEN_TYPES)}
-    if given["position_ids"] is None:
-        given["position_ids"] = models.default_positions(backbone, tokens, real)
-    return {name: x.to(real.device).expand_as(real) for name, x in given.items() if x is not None}
-
-
-def _read(call: Call, backbone: Any, head: Head, causal: bool) -> dict[str, Any]:
-    """All that the layout depends on, after the pass's one wait for the device."""
-    real = call.batch.real
-    ids = call.batch.tokens if call.batch.tokens.ndim == 2 else None
+def _read(
+    call: Call, backbone: Any, with_ids: Call, head: Head, causal: bool, whole: bool
+) -> dict[str, Any]:
+    """All that the layout depends on, after one wait for the device."""
+    real, source, pad_id = call.batch.real, causes.source_of(call), models.pad_id(backbone)
+    ids = next(
+        (x.batch.tokens for x in (call, with_ids) if x.batch.tokens.shape == real.shape), None
+    )
     slot, scored = torch.arange(real.shape[1], device=real.device), _scored(call, real)
+    if source is not None and scored is not None and ids is not None and not whole:
+        # A target seldom has a mask. Its pads are those at its end that have no label.
+        needed = scored | (slot == 0) | (pad_id is None or ids != pad_id)
+        real = real & (slot <= (slot * needed).amax(1, keepdim=True))
+    scored = torch.zeros_like(real) if scored is None else scored
     kept = (x.given.get("logits_to_keep") for x in call.callers())
     columns = next((x for x in kept if x is not None), 0)
     # The slots whose results someone may read, masked or not.
-    shown = real | scored
-    pad_id, pools = models.pad_id(backbone), head is Head.PER_ROW
-    if causal and not pools:  # a loss outside the model reads the slot before a token
-        shown = shown | pad(real, (-1, 1))
+    shown, pools = real | scored, head is Head.PER_ROW
+    predicts = causal or getattr(backbone.config, "is_decoder", False)
+    if predicts and not pools and not thread.now.generating:
+        shown = shown | pad(real, (-1, 1))  # a loss outside the model reads the slot before a token
     if getattr(backbone, "pooler", None) is not None or (pools and not causal):
         shown = shown | (slot == 0)
     if pools and ids is not None and pad_id is not None:
         shown = shown | (slot == (slot * (ids != pad_id)).amax(1, keepdim=True))
-    elif pools or (isinstance(columns, int) and columns == 1):
+    elif pools or (isinstance(columns, int) and columns == 1) or thread.now.generating:
         shown = shown | (slot == slot[-1])
-    starts = real & False if call.batch.documents is None else call.batch.documents.starts
+    starts = real & False if call.batch.documents is None else call.batch.firsts()
     read = {"shown": shown, "real": real, "scored": scored, "ids": ids, "starts": starts}
-    host = as_arrays(**read, columns=columns, **by_slot(call, backbone))
+    host = as_arrays(**read, source=source, columns=columns, **inputs.by_slot(call, backbone))
     is_a_count = np.ndim(host["columns"]) == 0
     return host | ({"columns": slice(-int(host["columns"]), None)} if is_a_count else {})
 
 
-def _scored(call: Call, real: Tensor) -> Tensor:
+def _scored(call: Call, real: Tensor) -> Tensor | None:
     """The slots that predict a label, by the labels of this call and of those around it."""
-    marks = torch.zeros_like(real)
+    marks = None
     for caller in call.callers():
         for name in ("labels", "shift_labels"):
             labels = caller.given.get(name)
             if isinstance(labels, Tensor) and labels.shape == real.shape:
                 own = labels.to(real.device) != caller.ignored_label
                 shifts = name == "labels" and models.shifts_labels(caller.model)
-                marks = marks | (pad(own, (-1, 1)) if shifts else own)
+                own = pad(own, (-1, 1)) if shifts else own
+                marks = own if marks is None else marks | own
     return marks
 
 
-def _layout(config: Any, host: dict[str, Any], keeps_holes: bool, shares: bool) -> Layout | None:
-    """None if packing would save nothing."""
-    kept, real, positions = host["shown"].copy(), host["real"], host["position_ids"]
+def _kept(config: Any, host: dict[str, Any], keeps_holes: bool, by_layer: bool) -> Marks:
+    """The slots that must be computed."""
+    kept = host["shown"].copy()
     if models.rope_threshold(config) is not None:  # the highest position sets every rotation
-        kept.flat[positions.argmax()] = True
-    if keeps_holes:  # a window counts them
+        kept.flat[host["position_ids"].max(2).argmax()] = True
+    if keeps_holes:
         kept = (kept.cumsum(1) > 0) & (kept[:, ::-1].cumsum(1)[:, ::-1] > 0)
-    if not kept.any():
-        return None
-    starts, keys = host["starts"], None
-    if shares and host["ids"] is not None and not starts[:, 1:].any():
-        keys = [host["ids"], positions.astype(np.float64).view(np.int64)]
-    layout = lay_out(kept, real, starts, keys)
-    return layout if 1 < len(layout.slots) < kept.size else None
+    gives_zeros = config._attn_implementation in (NAME, "sdpa")
+    if by_layer and (not gives_zeros or config.model_type in table.COMPUTE_ON_MASKS):
+        # Under eager attention a token that sees no key attends to every slot of its row.
+        kept[(host["scored"] & (host["real"].cumsum(1) == 0)).any(1)] = True
+    return kept
+
+
+def _layout(
+    call: Call, outer: Any, host: dict[str, Any], kept: Marks, shares: bool, by_layer: bool
+) -> Layout:
+    real, starts, ids = host["real"], host["starts"], host["ids"]
+    if shares and ids is not None and not starts[:, 1:].any():
+        keys = [ids, *np.moveaxis(host["position_ids"].astype(np.float64).view(np.int64), 2, 0)]
+        keys += [np.indices(ids.shape)[1]] if by_layer else []  # its masks go by the slot
+        layout = lay_out(kept, real, starts, keys, host["pads_reach"])
+        if not layout.shares:
+            return layout
+        # With dropout, each row needs its own draw.
+        if not causes.draws_at_random(outer or call, call.model.config.get_text_config()):
+            if outer is None or call.batch.tokens.ndim == 2:
+                return layout
+            if (identities := media.identities(call, outer, ids)) is not None:
+                return lay_out(kept, real, starts, [*keys, identities], host["pads_reach"])
+    return lay_out(kept, real, starts, None)
+
+
+def _rows(
+    call: Call, stack: Any, mixers: Any, layout: Layout, host: Any, by_layer: bool, whole: bool
+) -> Rows:
+    """A document's row is its path through the shared prefixes, if it has a token of its own."""
+    tokens, shape, real = layout.tokens, (1, len(layout.slots)), host["real"].flat[layout.slots]
+    owners, device = np.unique(layout.slots // tokens.shape[1]), call.batch.real.device
+    if not by_layer:
+        cuts = (np.flatnonzero(host["starts"][row]) for row in owners)
+        paths = [
+            x[x >= 0]
+            for row, at in zip(owners, cuts, strict=True)
+            for x in np.split(tokens[row], at)
+        ]
+        return Rows(mixers, shape, dict(enumerate(filter(len, paths))), real, device)
+    if whole:  # equal rows run once, if their cache can be copied afterwards
+        copies = type(cache_in(call.given)) is DynamicCache
+        copies = copies and stack.config.model_type not in table.KEEP_STATE_IN_LAYERS
+        distinct = np.unique(tokens, axis=0, return_index=True)[1]
+        owners = np.sort(distinct) if copies else np.arange(len(tokens))
+    for_layers = table.layers_of(stack), layout.slots, tokens, host["source"], whole
+    return Rows(mixers, shape, {row: tokens[row] for row in owners}, real, device, *for_layers)

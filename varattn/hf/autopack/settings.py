@@ -9,11 +9,11 @@ import torch
 from varattn import diagnostics, tracing
 from varattn.internals import constant_when_traced
 
-TRACED = "torch.compile, torch.func and other tracers cannot read how long the packed row is"
+TRACED = "fullgraph=True, torch.export and torch.func cannot read how long the packed row is"
 _counting = threading.Lock()  # DataParallel's threads share one model's counts
 
 
-def new(share_prefixes: bool, head: str, cause: str | None) -> Settings:
+def new(share_prefixes: bool, head: str, cause: str | None, by_layer: bool = False) -> Settings:
     """The parts of a model share one. It is plain data, as pickles hold it."""
     with torch.inference_mode(False):
         traced = torch.zeros(2, dtype=torch.int64, device="cpu")
@@ -21,12 +21,17 @@ def new(share_prefixes: bool, head: str, cause: str | None) -> Settings:
         share_prefixes=share_prefixes,
         head=head,  # the name of the whole model's Head, for when its backbone is called by itself
         cause=cause,  # why no batch of this model can be packed
+        by_layer=by_layer,  # it is only ever packed a layer at a time, with any attention
         reads_pads={},  # the sides on which it does, for the code of each head that was tested
         warned=set(),
         counts=collections.Counter(),  # of "passes", "slots" and "tokens"
         padded=collections.Counter(),  # passes, by cause
         traced=traced,  # passes and slots. A graph that counted in Python would compile each time.
     )
+
+
+def is_by_layer(settings: Settings | None) -> bool:
+    return getattr(settings, "by_layer", False)  # older pickles lack it
 
 
 def count(settings: Settings, slots: int, tokens: int, cause: str | None = None) -> None:

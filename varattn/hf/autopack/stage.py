@@ -1,94 +1,163 @@
-"""autopack's stage of the wrapper: packs a backbone's inputs, and gives its outputs back padded.
+"""autopack's stage of the wrapper: decides once for each batch, and counts.
 
-A head of transformers' own plans for its backbone, so that `head` can spare it the pads too.
+A backbone gets one packed row if it can take one. Otherwise it runs padded, and each of its layers
+is packed. A head of transformers' own plans for its backbone, so that it is spared the pads too.
 """
 
-import contextlib
 from typing import Any
 
-from torch import Tensor
+from transformers import PreTrainedModel
 
 from varattn import tracing
+from varattn.backends.boundaries import peek
 from varattn.hf import AUTOPACK, check_packing, models, user_code
-from varattn.hf.autopack import causes, head
+from varattn.hf.autopack import backbone as backbones
+from varattn.hf.autopack import cache, causes, head
 from varattn.hf.autopack import settings as state
-from varattn.hf.autopack.cache import ARGUMENT, Recorder
-from varattn.hf.autopack.plan import Packing, by_slot, plan
+from varattn.hf.autopack.decisions import Later, Packing, Padded, Readers
+from varattn.hf.autopack.plan import plan
 from varattn.hf.forward.batch import NO_TEXT, cache_in
-from varattn.hf.forward.call import Call, Proceed, around, thread
+from varattn.hf.forward.call import Call, Proceed, thread
 from varattn.hf.forward.documents import CU
 from varattn.hf.models import Head
-from varattn.hf.rows import spread, take
 from varattn.internals import modules_in
 
-_PADDED = "padded"  # a call's `packing`, once it is decided that there is none
-_CONTINUES = "generate, or a call that is given a cache, keeps its rows"
-# For a packed batch that a head needs as rows, in a model that `autopack` was never called on.
-_FOR_POOLING = state.new(False, Head.PER_ROW.name, None)
+Decision = Packing | Padded | Later | None  # None leaves it to a call inside this one
+_CONTINUES = "a step that continues from a cache keeps its rows"
+# For a packed batch that was laid out as rows, in a model that `autopack` was never called on.
+_FOR_DOCUMENTS = state.new(False, Head.PER_ROW.name, None)
 
 
 def run(call: Call, proceed: Proceed) -> Any:
     model, trial = call.model, thread.now.trial
-    settings = model.__dict__.get(AUTOPACK, _FOR_POOLING if call.unflattened else None)
-    packing = _decided_outside(call)
-    if packing is None and settings is not None and (trial is None or trial.autopacks):
-        packing = None if call.batch is NO_TEXT else _decide(call, settings)
-        if isinstance(packing, Packing) and packing.backbone is not model:
-            return head.run(call, packing, proceed)
-    if isinstance(packing, Packing) and _is_the_backbones(call):
-        return _run_packed(call, packing, proceed)
-    return proceed(call if packing is None else call.changed(packing=packing))
+    settings = model.__dict__.get(AUTOPACK, _FOR_DOCUMENTS if call.unflattened else None)
+    decision = _decided_outside(call)
+    if isinstance(decision, Later) and _is_the_backbones(call) and models.is_stack(model):
+        decision = _decide_for(decision, call)
+    elif decision is None and settings is not None and (trial is None or trial.autopacks):
+        decision = _decide(call, settings)
+        if isinstance(decision, Later):
+            output = head.run_later(call, decision, proceed)
+            _count(
+                call,
+                settings,
+                decision.decided or [(call.batch.real.numel(), Padded(decision.cause))],
+            )
+            return output
+        if decision is not None:
+            _count(call, settings, [(call.batch.real.numel(), decision)])
+        if isinstance(decision, Packing) and decision.backbone is not model:
+            return head.run(call, decision, proceed)
+    if isinstance(decision, Packing) and _is_the_backbones(call):
+        return backbones.run(call, decision, proceed)
+    call = call if decision is None else call.changed(packing=decision)
+    is_a_tower = call.batch is NO_TEXT and not models.has_a_source(model)
+    if isinstance(decision, Padded) or is_a_tower:  # nothing inside needs the batch's values
+        return tracing.inside_the_graph(proceed, call)
+    return proceed(call)
+
+
+def may_pack(call: Call) -> bool:
+    """Whether this outermost call may read its batch, and so must leave torch.compile's graph."""
+    settings = call.model.__dict__.get(AUTOPACK)
+    decodes = thread.now.generating is not None or cache_in(call.given) is not None
+    return settings is not None and settings.cause is None and not decodes
 
 
 def _is_the_backbones(call: Call) -> bool:
-    return call.forward.plain and models.is_backbone(call.model)
+    return call.batch is not NO_TEXT and call.forward.plain and models.is_backbone(call.model)
 
 
-def _decided_outside(call: Call) -> Packing | str | None:
+def _decided_outside(call: Call) -> Decision:
     """What the calling model has decided for this one. A hook may call any other model."""
-    if call.outer is None or (packing := call.outer.packing) is None:
+    if call.outer is None or (decision := call.outer.packing) is None:
         return None
-    owner = packing.backbone if isinstance(packing, Packing) else call.outer.model
-    return packing if call.model is call.outer.model or models.holds(owner, call.model) else None
+    owner = decision.backbone if isinstance(decision, Packing) else call.outer.model
+    return decision if call.model is call.outer.model or models.holds(owner, call.model) else None
 
 
-def _decide(call: Call, settings: state.Settings) -> Packing | str | None:
-    """None leaves it to a call inside this one."""
-    model, (rows, width) = call.model, call.batch.tokens.shape[:2]
-    cause = settings.cause
-    if thread.now.generating or cache_in(call.given) is not None:
-        cause = cause or _CONTINUES
-    elif cause is None and not models.has_chosen_varattn(model):
-        cause = "its attention was changed after autopack; call autopack again"
-    elif not tracing.is_plain_python():
-        cause = cause or state.TRACED
-    elif cause is None and not (head.plans_ahead(call) or _is_the_backbones(call)):
+def _decide(call: Call, settings: state.Settings) -> Decision:
+    model, backbone = call.model, None
+    two_parts = models.has_a_source(model) and call.forward.plain and not models.is_stack(model)
+    if call.batch is NO_TEXT and not two_parts:
         return None
-    found = cause or _plan(call, settings)
-    cause = found if isinstance(found, str) else None
-    if thread.now.trial is None:
-        tokens = found.row.tokens if isinstance(found, Packing) else rows * width
-        state.count(settings, rows * width, tokens, cause)
-        # Question answering needs its pads, so on a packed batch they cost nothing needless.
-        expected = call.unflattened and cause == causes.OVER_POSITIONS
-        if cause not in (None, _CONTINUES, settings.cause) and not expected:
-            state.warn(settings, type(call.callers()[-1].model).__name__, str(cause))
-    return found if isinstance(found, Packing) else _PADDED
-
-
-def _plan(call: Call, settings: state.Settings) -> Packing | str | None:
-    backbone = models.backbone_in(call.model)
-    read = [] if thread.now.trial else _sides_read(call, backbone, settings)
-    if backbone is None or CU in call.batch.forms or call.batch.tokens.shape[1] == 1:
+    if settings.cause is not None:
+        return Padded(settings.cause)
+    if _continues(call):
+        return Padded(_CONTINUES)
+    if not tracing.is_plain_python():
+        return Padded(state.TRACED)
+    if not (models.has_chosen_varattn(model) or state.is_by_layer(settings)):
+        return Padded("its attention was changed after autopack; call autopack again")
+    if not (two_parts or head.plans_ahead(call) or _is_the_backbones(call)):
         return None
-    with_a_head = call if backbone is not call.model else call.outer
+    backbone = models.backbone_in(model)
+    if backbone is None:
+        return Padded()
+    with_a_head = call if backbone is not model else call.outer
     kind = Head[settings.head] if with_a_head is None else models.head_of(with_a_head.model)
+    readers = Readers(kind, [] if thread.now.trial else _sides_read(call, backbone, settings))
     if kind is Head.OVER_POSITIONS:
-        return causes.OVER_POSITIONS
+        return Padded(causes.OVER_POSITIONS)
+    if two_parts or (backbone.config is not model.config and models.is_stack(backbone)):
+        return Later(call, readers, "the models inside it are not of known types")
+    return _plan(call, backbone, readers, settings.share_prefixes)
+
+
+def _decide_for(later: Later, call: Call) -> Decision:
+    """For a text model inside."""
+    shares = vars(call.model).get(AUTOPACK, _FOR_DOCUMENTS).share_prefixes
+    if cache_in(call.given) is not None and not cache.is_new(cache_in(call.given)):
+        decision: Any = Padded(_CONTINUES)
+    else:
+        decision = _plan(call, call.model, later.readers, shares, later)
+    later.decided.append((call.batch.real.numel(), decision))
+    decodes = not models.has_a_source(later.call.model) or causes.source_of(call) is not None
+    later.for_the_head = decision if decodes and isinstance(decision, Packing) else None
+    return decision
+
+
+def _continues(call: Call) -> bool:
+    given, generating = cache_in(call.given), thread.now.generating is not None
+    if given is None and not generating:
+        return False
+    is_a_step = call.batch is NO_TEXT or call.batch.tokens.shape[1] == 1
+    return is_a_step or not tracing.is_plain_python() or not (given is None or cache.is_new(given))
+
+
+def _plan(call: Call, backbone: Any, readers: Readers, shares: bool, later: Any = None) -> Decision:
+    batch = call.batch
+    if CU in batch.forms or batch.tokens.shape[1] == 1:
+        return Padded()
     if not user_code.passes_on(backbone.forward):
-        return "its backbone's forward has been replaced"
-    cause = causes.of_the_model(backbone, backbone)
-    return cause or plan(call, backbone, kind, settings.share_prefixes, read)
+        return Padded("its backbone's forward has been replaced")
+    if cause := causes.of_the_call(call) or causes.of_the_model(backbone, backbone):
+        return Padded(cause)
+    if (obstacle := causes.against_one_row(call, backbone)) is None:
+        return plan(call, backbone, readers, shares, later, by_layer=False)
+    if batch.packed is not None and peek(batch.packed, wait=True):
+        return Padded()  # it has few pads to drop, and gets its rows as any packed batch does
+    if not models.is_stack(backbone):
+        return Later(call, readers, obstacle)
+    if not models.packs_by_layer(backbone.config):
+        return Padded(obstacle)
+    return plan(call, backbone, readers, shares, later, by_layer=True)
+
+
+def _count(call: Call, settings: state.Settings, decided: list[tuple[int, Any]]) -> None:
+    """`decided` has the slots and the decision of each text model that the pass ran."""
+    if thread.now.trial is not None:
+        return
+    slots, tokens, cause = 0, 0, None
+    for size, decision in decided:
+        slots += size
+        tokens += size if isinstance(decision, Padded) else len(decision.layout.slots)
+        cause = decision.cause if cause is None and isinstance(decision, Padded) else cause
+    state.count(settings, slots, tokens, cause)
+    # Question answering needs its pads, so on a packed batch they cost nothing needless.
+    expected = call.unflattened and cause == causes.OVER_POSITIONS
+    if cause not in (None, _CONTINUES, settings.cause) and not expected:
+        state.warn(settings, type(call.callers()[-1].model).__name__, str(cause))
 
 
 def _sides_read(call: Call, backbone: Any, settings: state.Settings) -> list[str]:
@@ -96,7 +165,10 @@ def _sides_read(call: Call, backbone: Any, settings: state.Settings) -> list[str
     callers = (x for x in call.callers()[::-1] if x.again)
     top = next(x for x in callers if x.unflattened or AUTOPACK in vars(x.model))
     # A call that laid out the rows is of transformers' own forward, whatever the model's class.
-    code = user_code.own_layers(modules_in(top.model, but=backbone)[top.unflattened :])
+    outside = modules_in(top.model, but=backbone)[top.unflattened :]
+    towers = (x for x in outside[1:] if isinstance(x, PreTrainedModel) and models.is_backbone(x))
+    code = user_code.own_layers(set(outside).difference(*map(modules_in, towers)))
+    code.sort()
     if not code and (top.model is backbone or models.head_of(top.model) is not Head.UNKNOWN):
         return []
     if top.unflattened:  # other ranks may have no packed batch, and would not test with this one
@@ -104,59 +176,3 @@ def _sides_read(call: Call, backbone: Any, settings: state.Settings) -> list[str
     if (key := (type(top.model).__name__, *code)) not in settings.reads_pads:
         settings.reads_pads[key] = check_packing.sides_read_by(top)
     return settings.reads_pads[key]
-
-
-def _run_packed(call: Call, packing: Packing, proceed: Proceed) -> Any:
-    model, tokens, real, mask = call.model, call.batch.tokens, call.batch.real, call.batch.mask
-    padded = by_slot(call, model) | {"inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens}
-    padded["attention_mask"] = real if mask is None else mask.expand_as(real)
-    row = {name: take(x.flatten(0, 1), packing.slots)[None] for name, x in padded.items()}
-    changes: dict[str, Any] = row | {"use_cache": False, "return_dict": True}
-    changes |= {name: None for name in causes.LEFT_OUT if name in call.given}
-    asked, config = call.given.get("use_cache"), model.config.get_text_config()
-    if packing.may_cache and (getattr(config, "use_cache", False) if asked is None else asked):
-        changes |= {ARGUMENT: Recorder(model.config), "use_cache": True}
-
-    with _embedding_on_padded_ids(packing, tokens):
-        output = proceed(call.changed(changes, row=packing.row, packing=packing))
-    kind, results, packed = type(output), dict(output), output.last_hidden_state
-    del output  # so that each packed result is freed once it is padded
-    for name in results:
-        results[name] = _padded(results, name, packing)
-    if "pooler_output" in results:
-        results["pooler_output"] = models.pooled(model, results["last_hidden_state"])
-    if packing.head_slots is not None:
-        results["last_hidden_state"] = take(packed, packing.tokens.flatten()[packing.head_slots], 1)
-    return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()
-
-
-def _padded(results: dict[str, Any], name: str, packing: Packing) -> Any:
-    x, length = results[name], packing.row.tokens
-    if isinstance(x, Recorder):
-        return x.padded(packing.tokens)
-    if isinstance(x, (tuple, list)):
-        kind, items = type(x), {str(n): item for n, item in enumerate(x)}
-        x = results[name] = None
-        for n in items:
-            items[n] = _padded(items, n, packing)
-        return kind(items.values())
-    if not isinstance(x, Tensor) or name == "pooler_output":
-        return x
-    for dim in (0, 1):  # a few models stack several streams of hidden states
-        if x.shape[dim : dim + 2] == (1, length):
-            padded = spread(x.squeeze(dim), packing.tokens, dim)
-            return padded if name == "last_hidden_state" else head.unwatched(x, padded)
-    # A router's logits have one axis for all the slots.
-    return spread(x, packing.tokens.flatten()) if x.shape[:1] == (length,) else x
-
-
-def _embedding_on_padded_ids(packing: Packing, ids: Tensor) -> Any:
-    """An embedding that is no plain lookup gets the padded ids, and its hooks see them too."""
-    if packing.plain_embedding:
-        return contextlib.nullcontext()
-    return around(
-        models.embedding_of(packing.backbone),
-        (1, packing.row.tokens),
-        lambda packed_ids: ids.to(packed_ids.device),
-        lambda vectors: take(vectors.flatten(0, 1), packing.slots)[None],
-    )

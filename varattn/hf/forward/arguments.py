@@ -157,7 +157,8 @@ def with_offset_positions(call: Call) -> Call:
 def padded_noise(call: Call) -> contextlib.AbstractContextManager[Any]:
     """NEFTune divides its noise by the root of a row's length, which packing has raised."""
     need = "NEFTune's noise depends on the longest document"
-    if not (call.is_first and models.adds_noise(call.model) and pooling.is_packed(call, need)):
+    on_one_row = call.is_first and not models.packs_by_layer_alone(call.model)
+    if not (on_one_row and models.adds_noise(call.model) and pooling.is_packed(call, need)):
         return contextlib.nullcontext()
     factor = math.sqrt(call.batch.real.shape[1] / pooling.documents_as_rows(call).shape[1])
     embedding, undo = models.embedding_of(call.model), contextlib.ExitStack()

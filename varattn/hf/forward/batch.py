@@ -14,6 +14,7 @@ from varattn.hf.masks.tensor import described_by
 from varattn.plan.cu_seqlens import padded_boundaries
 
 BOUNDARY_KEYWORDS = (CU, "cu_seq_lens_k", "max_length_q", "max_length_k", SEQ_IDX)
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the last two in older transformers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,10 @@ def tokens_in(given: dict[str, Any]) -> Tensor | None:
 
 
 def cache_in(given: dict[str, Any]) -> Any:
-    return given.get("past_key_values") if given.get("cache") is None else given["cache"]
+    for name in CACHE_NAMES:
+        if given.get(name) is not None:
+            return given[name]
+    return None
 
 
 def read_batch(given: dict[str, Any], outer: Batch = NO_TEXT) -> Batch:

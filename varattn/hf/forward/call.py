@@ -69,6 +69,7 @@ class _State:
     call: Call | None = None
     trial: Trial | None = None
     generating: Any = None  # the model whose `generate` is running
+    rows: Any = None  # see `mixers.rows.running`
 
 
 class _Thread(threading.local):
@@ -102,14 +103,14 @@ def apart(trial: Trial | None, generating: Any = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def around(module: Any, slots: tuple[int, ...], before: Any, after: Any) -> Iterator[None]:
-    """Change a module's input and output, in this thread's calls whose input has these slots."""
+def around(module: Any, before: Any, after: Any) -> Iterator[None]:
+    """Change a module's input and output in this thread's calls, unless `before` gives None."""
     now, changed = thread.now, []
 
     def change_input(_: Any, args: tuple[Any, ...]) -> Any:
-        if thread.now is now and args and args[0].shape[:2] == slots:
+        if thread.now is now and args and (first := before(args[0])) is not None:
             changed.append(True)
-            return before(args[0]), *args[1:]
+            return first, *args[1:]
 
     def change_output(_: Any, args: Any, output: Any) -> Any:
         return after(output) if thread.now is now and changed and changed.pop() else None

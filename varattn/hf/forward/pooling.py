@@ -45,15 +45,23 @@ def documents_as_rows(call: Call) -> Indices:
 
 def unflattened(call: Call) -> Call:
     """For a classifier, a reward model or question answering: the call with one document a row."""
-    batch, given = call.batch, call.given
+    batch = call.batch
     if not (call.forward.upstream and models.pools(call.model) and is_packed(call, _POOLS)):
         return call
-    if batch.tokens.ndim == 3 and models.is_causal(call.model.modules()):
+    if batch.tokens.ndim == 3 and models.is_causal(call.model.modules(), call.model.config):
         cause = "its head finds each document's last token by the input_ids"
         refuse_if(batch.packed, cause, "Give it those in place of inputs_embeds.")
-    if any(x is not None and x.ndim != 2 for x in (batch.mask, given.get("position_ids"))):
-        refuse_if(batch.packed, f"{_POOLS}, which needs a mask and position_ids of two axes")
-    rows, (count, width) = documents_as_rows(call), batch.real.shape
+    return as_rows(call, documents_as_rows(call))
+
+
+def as_rows(call: Call, rows: Indices) -> Call:
+    batch, given, (count, width) = call.batch, call.given, call.batch.real.shape
+    if any(
+        getattr(x, "ndim", 2) != 2 or isinstance(x, dict)
+        for x in (batch.mask, given.get("position_ids"))
+    ):
+        cause = "its documents must become rows, which needs a mask and position_ids of two axes"
+        refuse_if(batch.packed, cause)
     changes: dict[str, Any] = {name: None for name in BOUNDARY_KEYWORDS if name in given}
     for name, x in {**given, "attention_mask": batch.real.long(), **changes}.items():
         shape = x.shape if isinstance(x, Tensor) else None

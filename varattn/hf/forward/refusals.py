@@ -34,7 +34,7 @@ def refuse_to_generate(packed: Tensor | None) -> None:
 def refuse_what_cannot_be_packed(call: Call) -> None:
     packed = call.batch.packed
     for caller in call.callers() if call.is_first else ():
-        if getattr(caller.model.config, "is_encoder_decoder", False):
+        if models.has_a_source(caller.model):
             # It would take the encoder's boundaries for its decoder's too.
             packed = torch.tensor(True) if CU in call.batch.forms else packed
             refuse_if(packed, "it cannot pair an encoder's documents with a decoder's")
@@ -48,10 +48,14 @@ def refuse_what_cannot_be_packed(call: Call) -> None:
         refuse_to_generate(packed)
 
 
+def refuse_to_continue(was_packed: Tensor) -> None:
+    cause = "its cache holds several documents in a row, and new tokens would see them all"
+    refuse_if(was_packed, cause, _ONE_PROMPT)
+
+
 def refuse_a_packed_cache(cache: Any) -> None:
     if (was_packed := getattr(cache, _WAS_PACKED, None)) is not None:
-        cause = "its cache holds several documents in a row, and new tokens would see them all"
-        refuse_if(was_packed & (cache.get_seq_length() > 0), cause, _ONE_PROMPT)
+        refuse_to_continue(was_packed & (cache.get_seq_length() > 0))
         setattr(cache, _WAS_PACKED, None)
 
 
@@ -65,7 +69,8 @@ def refuse_leaks(call: Call) -> None:
     if trial is None:
         refuse_if(packed, _leak(call, models.doubt_about(model, config)))
     if packed is not None:
-        fault = models.mixing_layers(config) or models.fault(config, width, call.adapters)
+        fault = None if models.is_known(config) else models.mixing_layers(config)
+        fault = fault or models.fault_in(call.adapters) or models.fault(config, width)
         if trial is None:
             refuse_if(packed, fault)
         elif peek(packed, wait=True):
@@ -79,7 +84,9 @@ def _leak(call: Call, doubt: str | None) -> str | None:
         # A forward may run collectives, so every rank tests, whatever its own batch is.
         together = distributed.is_available() and distributed.is_initialized()
         if together or (packed is not None and peek(packed) is not False):
-            has_own_code = doubt or user_code.own_layers(model.modules())
+            has_own_code = doubt or user_code.own_layers(
+                model.modules(), models.trusted_layers(model)
+            )
             setattr(model, LEAK, check_packing.leak_in(call, bool(doubt)) if has_own_code else "")
     untested = doubt and f"{doubt}, and cannot be tested in this call. {check_packing.ADVICE}"
     return getattr(model, LEAK, untested)
@@ -88,7 +95,8 @@ def _leak(call: Call, doubt: str | None) -> str | None:
 def _refuse_positions_along_the_row(call: Call) -> None:
     """Qwen2-VL and its kin place images on three axes, and no one axis says where texts start."""
     given, ids, packed = call.given, call.given.get(IDS), call.batch.packed
-    if not isinstance(ids, Tensor):
+    is_the_models = call.outer and call.outer.forward.plain and call.outer.given.get(IDS) is None
+    if not isinstance(ids, Tensor) or (is_the_models and packed is None):
         return
     if ids.ndim == 3 and len(ids) == 3 and packed is None:
         # An example starts where the position is 0 on every axis.

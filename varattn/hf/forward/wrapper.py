@@ -11,8 +11,10 @@ from transformers import PreTrainedModel
 from varattn import tracing
 from varattn.hf import AUTOPACK, RANKS, models, user_code
 from varattn.hf.attention import continuous
+from varattn.hf.autopack import cache
 from varattn.hf.autopack import stage as autopack
-from varattn.hf.forward import arguments, pooling, refusals
+from varattn.hf.autopack.settings import is_by_layer
+from varattn.hf.forward import arguments, in_rows, pooling, refusals
 from varattn.hf.forward.batch import NO_TEXT, Batch, cache_in, read_batch, tokens_in
 from varattn.hf.forward.call import Call, Forward, Proceed, apart, run_as, thread
 from varattn.hf.parallel import stage as parallel
@@ -133,18 +135,33 @@ def _run(module: Any, model: Any, forward: Forward, function: Any, args: Any, kw
         adapters = tuple(loaded) if outer is None or outer.again is None else outer.adapters
     call = Call(model, forward, given, outer, again, adapters)
     # Arguments with no names are left to the forward that this one passes them to.
-    return proceed(call) if len(args) > len(names) else _stages(call, proceed)
+    if len(args) > len(names):
+        return proceed(call)
+    if outer is None and autopack.may_pack(call) and tracing.can_leave_the_graph():
+        return tracing.outside_the_graph(_stages, call, proceed)
+    return _stages(call, proceed)
 
 
 def _stages(call: Call, proceed: Proceed) -> Any:
+    cache.make_if_deferred(cache_in(call.given))
     if hasattr(call.model, RANKS) and thread.now.trial is None:
         return parallel.run(call, _prepared, proceed)
-    if not models.has_chosen_varattn(call.model):  # autopack only counts its passes
+    settings = call.model.__dict__.get(AUTOPACK)
+    if not (
+        is_by_layer(settings) or models.has_chosen_varattn(call.model)
+    ):  # autopack only counts its passes
+        if (
+            settings is not None
+            and settings.cause
+            and call.outer is None
+            and not thread.now.generating
+        ):
+            refusals.refuse_if(read_batch(call.given).packed, settings.cause)
         tokens = {name: call.given.get(name) for name in ("input_ids", "inputs_embeds")}
         return autopack.run(call.changed(batch=read_batch(tokens)), proceed)
     call = _prepared(call)
     with arguments.padded_noise(call):
-        output = autopack.run(call, proceed)
+        output = in_rows.run(call, proceed)
     return pooling.with_pooler_by_document(call, output)
 
 
@@ -175,4 +192,4 @@ def _is_part_of(outer: Call, model: Any, given: dict[str, Any]) -> bool:
     return same and models.holds(outer.model, model)
 
 
-only_inlined(call_module, _run, _stages, run_as, autopack.run, parallel.run)
+only_inlined(call_module, _run, _stages, run_as, autopack.run, in_rows.run, parallel.run)

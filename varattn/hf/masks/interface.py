@@ -21,6 +21,7 @@ from varattn.hf.masks.mask import Mask, Pattern
 from varattn.hf.masks.patterns import recognise
 from varattn.hf.masks.plan import work_out
 from varattn.hf.masks.tensor import MaskTensor
+from varattn.hf.mixers.table import COMPUTE_ON_MASKS
 
 _DECIDE_THE_MASK = ("kv_offset", "mask_function", "attention_mask", "use_vmap")
 
@@ -41,6 +42,11 @@ def describe_mask(
         raise ValueError(f"attention_mask has shape {size}; it must be ({batch_size}, T), or 4-D")
     shape, device = (batch_size, q_length, kv_length), torch.device(device)
     call = thread.now.call
+    if getattr(kwargs.get("config"), "model_type", None) in COMPUTE_ON_MASKS:
+        how = {"attention_mask": attention_mask, "device": device, **kwargs}
+        return masking_utils.eager_mask(
+            batch_size=batch_size, q_length=q_length, kv_length=kv_length, **how
+        )
     if call is not None and call.continuous:  # only its pattern is read
         return hand_over(described(*shape, device, **kwargs))
     if q_length == 1:

@@ -98,10 +98,12 @@ cut_when_run = torch.library.custom_op(
 cut_when_run.register_fake(_empty_table)
 
 
-def cuts_of_a_row(real: Tensor, starts: Tensor, as_a_forest: bool = False) -> Cuts:
+def cuts_of_a_row(
+    real: Tensor, starts: Tensor, as_a_forest: bool = False, images: Tensor | None = None
+) -> Cuts:
     """For (1, K) slots on the host. A row with no masked slot needs no chains."""
-    if as_a_forest or not real.all():
-        return chains(real, starts, None, boundaries_at)
+    if as_a_forest or images is not None or not real.all():
+        return chains(real, starts, images, boundaries_at)
     return Cuts(cu := boundaries_at(starts), cu)
 
 

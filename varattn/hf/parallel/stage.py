@@ -119,7 +119,7 @@ def _why_not(whole: Call, positions: Tensor | None) -> str | None:
         return "NEFTune scales its noise by the row's length"
     if whole.setting("output_router_logits"):
         return "a router's auxiliary loss is over the whole row; set output_router_logits=False"
-    return causes.of_the_call(whole, models.backbone_in(model))
+    return causes.of_the_call(whole) or causes.against_one_row(whole, models.backbone_in(model))
 
 
 def _loss_arguments(call: Call, whole: dict[str, Any], own: slice, group: Any) -> tuple[Any, Any]:
