@@ -134,6 +134,10 @@ def may_break_graph() -> bool:
     return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
+def mark_dynamic(x: Tensor, axes: list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, axes)
+
+
 def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 

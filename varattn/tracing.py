@@ -7,7 +7,7 @@ ask here for the thing that they need, or give both of their ways to `choose`.
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ from varattn.internals import (
     is_lazy_zero,
     is_mapped,
     jit_is_tracing,
+    mark_dynamic,
     may_break_graph,
     only_inlined,
     set_compiler,
@@ -151,6 +152,13 @@ def no_way_back() -> Iterator[None]:
 
 def has_left_a_graph() -> bool:
     return _paused.compiler is not None
+
+
+def let_vary(values: Iterable[Any], size: int | None = None) -> None:
+    """So that the graph that was left is compiled for any size of these axes: all, or those of `size`."""
+    for x in values if has_left_a_graph() else ():
+        if isinstance(x, Tensor):
+            mark_dynamic(x, [n for n, length in enumerate(x.shape) if size in (None, length)])
 
 
 def inside_the_graph(function: Any, /, *args: Any, **kwargs: Any) -> Any:

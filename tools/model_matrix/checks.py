@@ -118,6 +118,7 @@ def _compare(run: Run, eager: Any, ours: Any) -> tuple[str, str]:
 def _with_sdpa(run: Callable[[Any, bool], Tensor], eager: Any) -> Tensor:
     model = copy.deepcopy(eager)
     model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    torch.manual_seed(0)
     return run(model, False)
 
 

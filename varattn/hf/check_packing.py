@@ -16,6 +16,7 @@ from torch import Tensor
 from varattn import internals, tracing
 from varattn.hf import LEAK, NAME, TRUSTED, user_code
 from varattn.hf.activations import Record, recorded, tensors_in, undisturbed, without_own_hooks
+from varattn.hf.forward.batch import CACHE_NAMES
 from varattn.hf.forward.call import Call, Trial, apart
 
 ADVICE = "Call varattn.check_packing(model) first, outside torch.compile. A pass clears it"
@@ -105,7 +106,8 @@ def sides_read_by(call: Call) -> list[str]:
         rows, width = call.batch.tokens.shape[:2]
         ids = torch.nn.utils.rnn.pad_sequence(_documents(call.model)[0], True, -1, side)
         real, results = ids >= 0, []
-        batch = {n: x for n, x in call.given.items() if n not in ("inputs_embeds", "position_ids")}
+        left_out = ("inputs_embeds", "position_ids", *CACHE_NAMES)
+        batch = {name: x for name, x in call.given.items() if name not in left_out}
         for name, x in batch.items():  # each gets its first entry for every row, or every slot
             if isinstance(x, Tensor) and x.shape[:2] == (rows, width):
                 like = x[:1, :1].expand(*ids.shape, *x.shape[2:])

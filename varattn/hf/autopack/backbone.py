@@ -14,7 +14,7 @@ from varattn import tracing
 from varattn.hf import models
 from varattn.hf.autopack import cache, head, inputs
 from varattn.hf.autopack.decisions import Packing, Padded
-from varattn.hf.forward.batch import CACHE_NAMES, cache_in
+from varattn.hf.forward.batch import CACHE_NAMES, NO_TEXT, cache_in
 from varattn.hf.forward.call import Call, Proceed, around
 from varattn.hf.mixers.calls import in_rows
 from varattn.hf.mixers.rows import keep_alive
@@ -77,8 +77,14 @@ def with_cache(kind: Any, make: Any, given: Any = None) -> dict[str, Any]:
 
 
 def _on_one_row(call: Call, packing: Packing, proceed: Proceed) -> Any:
-    call = call.changed(inputs.packed(call, packing), row=packing.row)
-    with _embedding_on_padded_ids(packing, call.batch.tokens):
+    assert packing.row is not None
+    ids, arguments = call.batch.tokens, inputs.packed(call, packing)
+    call = call.changed(arguments, row=packing.row)
+    if tracing.has_left_a_graph():  # which must depend on no size of this batch
+        call = call.changed(batch=NO_TEXT)
+        tracing.let_vary(packing.row.cuts)
+        tracing.let_vary(arguments.values(), len(packing.layout.slots))
+    with _embedding_on_padded_ids(packing, ids):
         return tracing.inside_the_graph(proceed, call)
 
 

@@ -10,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from varattn import tracing
 from varattn.backends.forest import Indices
+from varattn.hf import models
 from varattn.hf.activations import tensors_in
 from varattn.hf.forward.batch import CACHE_NAMES, cache_in
 from varattn.hf.forward.call import Call, thread
@@ -19,13 +20,15 @@ from varattn.hf.rows import spread
 ARGUMENT = "cache" if "cache" in BaseModelOutputWithPast.__annotations__ else "past_key_values"
 
 
-def is_new(cache: Any) -> bool:
-    """Whether it is empty, and of a kind that stores each slot as it comes."""
-    layers = getattr(cache, "layers", [])
-    if type(cache) is StaticCache and all(hasattr(x, "keys") for x in layers):
+def can_be_filled(call: Call) -> bool:
+    """Whether the call's cache, if it has one, is empty and stores each slot as it comes."""
+    cache, config = cache_in(call.given), call.model.config.get_text_config()
+    if type(cache) is StaticCache and not models.needs_rows(config):
         return not cache.get_seq_length()
-    states = (x for _, x in tensors_in([vars(layer) for layer in layers]) if x.ndim > 1)
-    return type(cache) is DynamicCache and not any(x.numel() for x in states)
+    if type(cache) is not DynamicCache:
+        return cache is None
+    states = tensors_in([vars(layer) for layer in cache.layers])
+    return not any(x.ndim > 1 and x.numel() for _, x in states)
 
 
 def is_asked_for(call: Call) -> bool:

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from varattn import tracing
+from varattn.backends.call import UNBOUNDED
 from varattn.hf import NAME, models
 from varattn.hf.autopack import cache, causes, inputs, media
 from varattn.hf.autopack.decisions import Later, Packing, Padded, Readers
@@ -54,6 +55,8 @@ def plan(
         return Padded(_READS_PADS)
 
     # A window counts a hole in the mask, and a recurrence steps over it.
+    if tracing.has_left_a_graph():  # it would be compiled again for each width
+        width = getattr(config, "attention_chunk_size", None) or UNBOUNDED
     keeps_holes = not by_layer and models.least_reach(config.to_dict()) < width
     keeps_holes = keeps_holes or any(map(table.is_recurrent, mixers))
     kept = _kept(config, host, keeps_holes, by_layer)
@@ -78,7 +81,8 @@ def plan(
     if fault := (not by_layer and models.fault(config, count)):
         return Padded(fault)
 
-    row = None if by_layer else PackedRow(layout.cuts(), count, width, layout.shares, keeps_holes)
+    length = None if tracing.has_left_a_graph() else count
+    row = None if by_layer else PackedRow(layout.cuts(), length, width, layout.shares, keeps_holes)
     rows = _rows(call, decoder, mixers, layout, host, by_layer, whole) if mixers else None
     checkpoints = any(x.__dict__.get("gradient_checkpointing") and x.training for x in modules)
     decodes = causal or host["source"] is not None or getattr(config, "is_decoder", True)

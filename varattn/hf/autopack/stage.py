@@ -23,7 +23,7 @@ from varattn.hf.models import Head
 from varattn.internals import modules_in
 
 Decision = Packing | Padded | Later | None  # None leaves it to a call inside this one
-_CONTINUES = "a step that continues from a cache keeps its rows"
+_CONTINUES = "the call continues from a cache, or has a kind of cache that it cannot fill"
 # For a packed batch that was laid out as rows, in a model that `autopack` was never called on.
 _FOR_DOCUMENTS = state.new(False, Head.PER_ROW.name, None)
 
@@ -107,7 +107,7 @@ def _decide(call: Call, settings: state.Settings) -> Decision:
 def _decide_for(later: Later, call: Call) -> Decision:
     """For a text model inside."""
     shares = vars(call.model).get(AUTOPACK, _FOR_DOCUMENTS).share_prefixes
-    if cache_in(call.given) is not None and not cache.is_new(cache_in(call.given)):
+    if not cache.can_be_filled(call):
         decision: Any = Padded(_CONTINUES)
     else:
         decision = _plan(call, call.model, later.readers, shares, later)
@@ -122,7 +122,7 @@ def _continues(call: Call) -> bool:
     if given is None and not generating:
         return False
     is_a_step = call.batch is NO_TEXT or call.batch.tokens.shape[1] == 1
-    return is_a_step or not tracing.is_plain_python() or not (given is None or cache.is_new(given))
+    return is_a_step or not tracing.is_plain_python() or not cache.can_be_filled(call)
 
 
 def _plan(call: Call, backbone: Any, readers: Readers, shares: bool, later: Any = None) -> Decision:

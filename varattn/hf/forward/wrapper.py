@@ -188,7 +188,8 @@ def _prepared(call: Call) -> Call:
 def _is_part_of(outer: Call, model: Any, given: dict[str, Any]) -> bool:
     """A hook or an embedding may call another model, on tokens of its own."""
     tokens = tokens_in(given)
-    same = outer.row is None or tokens is None or tokens.shape[:2] == (1, outer.row.tokens)
+    length = None if outer.row is None else outer.row.tokens
+    same = length is None or tokens is None or tokens.shape[:2] == (1, length)
     return same and models.holds(outer.model, model)
 
 

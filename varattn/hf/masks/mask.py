@@ -43,7 +43,7 @@ class PackedRow(NamedTuple):
     """The one row that autopack has made of a padded batch, or that ranks each run a slice of."""
 
     cuts: Cuts
-    tokens: int  # that this process runs
+    tokens: int | None  # that this process runs; None for a graph that takes any number
     width: int  # of the padded batch, or of the whole row
     shares: bool  # some rows have a prefix in common
     keeps_holes: bool  # tokens lie as far apart as they did

@@ -69,11 +69,12 @@ def _planner(keys: int, pattern: Pattern, cuts: Cuts, hints: Any = None, group: 
 
 def _of_a_packed_row(mask: Mask, row: PackedRow, pattern: Pattern | None) -> OnDevice:
     """The model has been judged by its config. Its masks show whether that was right."""
+    tokens = mask.queries if row.tokens is None else row.tokens
     if (
         pattern is None
         or not mask.packable
-        or (mask.batch, mask.queries, mask.keys) != (1, row.tokens, row.tokens)
-        or (row.shares and pattern.right != 0)
+        or (mask.batch, mask.queries, mask.keys) != (1, tokens, tokens)
+        or (pattern.right != 0 and row.shares)
         or 0 < pattern.chunk < row.width
         or (min(pattern.left, pattern.right or row.width) < row.width - 1 and not row.keeps_holes)
     ):

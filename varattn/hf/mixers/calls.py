@@ -37,9 +37,12 @@ def in_rows(backbone: Any, rows: Rows) -> Iterator[None]:
 
 
 @functools.cache
-def _patch(kind: type) -> None:
+def _patch(kind: Any) -> None:
     """`__call__` is outside the hooks, and outside any forward that a library has replaced."""
     around_method(kind, "__call__", _call)
+    # torch.compile limits the graphs of one code object, which all such methods would share.
+    kind.__call__.__code__ = kind.__call__.__code__.replace()
+    internals.only_inlined(kind.__call__)
 
 
 def _call(theirs: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +84,7 @@ def _run_layer(layer: Any, rows: Rows, names: Any, given: Any, run: Run) -> Any:
         return run(given)
     by_token = (name for name in (names[0], *BY_TOKEN) if isinstance(given.get(name), Tensor))
     packed = {name: take(given[name].flatten(0, 1), rows.slots)[None] for name in by_token}
+    tracing.let_vary(packed.values(), len(rows.slots))
     output, axes = tracing.inside_the_graph(run, given | packed), packed[names[0]].ndim
 
     def padded(x: Any) -> Any:

@@ -42,7 +42,7 @@ CAUSAL = (
     | _SPARSE
     | COMPUTE_ON_MASKS
     | _types("""
-bloom minimax_m3_vl_text mistral_large4_text dory dots3_note_text gpt_neo gpt_neox_japanese inkling_text llama4_text mpt openai-gpt
+bloom chameleon minimax_m3_vl_text mistral_large4_text dory dots3_note_text gpt_neo gpt_neox_japanese inkling_text llama4_text mpt openai-gpt
 phi4_multimodal recurrent_gemma xglm
 """)
 )
