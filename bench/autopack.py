@@ -149,7 +149,7 @@ class _Turns(transformers.TrainerCallback):
 def _train(options: argparse.Namespace, run: str, pipe: Any) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    lines = options.data.read_text(encoding="utf-8").splitlines()
+    lines = options.data.read_bytes().splitlines()
     count = options.steps * (_LORA_BATCH if options.job == "lora" else _BATCH)
     rows = list(map(json.loads, lines[: count + _SHOTS * (options.job == "grpo")]))
     with tempfile.TemporaryDirectory() as folder:

@@ -207,7 +207,11 @@ def is_text(config: Any) -> bool:
 
 def is_checked(config: Any) -> bool:
     """Whether its backbone can take a packed row."""
-    if config is None or config.model_type not in PACKING_TYPES:
+    if (
+        config is None
+        or config.model_type not in PACKING_TYPES
+        or config.model_type in mixers.TOO_OLD
+    ):
         return config is None
     return config.model_type in mixers.AROUND_MIXERS or not mixing_layers(config)
 

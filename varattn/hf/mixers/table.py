@@ -25,32 +25,35 @@ zamba zamba2 zaya
 """)
 # An indexer chooses their keys, so their attention is a mixer too.
 _SPARSE = _types("""
-axk2 deepseek_v32 glm5_next_text glm_moe_dsa hy_v4 hy_v4_vl_text qwen4_exp_text qwen4_moe_text qwen4_text
+axk2 deepseek_v32 glm5_next_text glm_moe_dsa hy_v4 qwen4_exp_text qwen4_moe_text qwen4_text
 """)
-# In older transformers an indexer computes on the whole mask.
-_INDEX_BY_COUNTS = hasattr(masking_utils, "create_compression_mask")
-# Their backbones can take a packed row.
-AROUND_MIXERS = _HYBRID | _SPARSE if _INDEX_BY_COUNTS else _HYBRID
-COMPUTE_ON_MASKS = _types("deepseek_v4 doge inkling2_loop_text inkling2_text") | (
-    _SPARSE - AROUND_MIXERS
+_SPARSE_BY_LAYER = _types("""
+deepseek_v4 dots3_note_text hy_v4_vl_text minimax_m3_vl_text mistral_large4_text
+""")
+# Before transformers had this function, an indexer counted the slots of pads too.
+TOO_OLD = (
+    frozenset() if hasattr(masking_utils, "create_compression_mask") else _SPARSE | _SPARSE_BY_LAYER
 )
+# Their backbones take a packed row, and only the mixers get rows.
+AROUND_MIXERS = (_HYBRID | _SPARSE) - TOO_OLD
 
-# Their backbones make positions, masks or a bias that suit only padded rows. So those run padded,
-# each layer is packed by itself, and its attention is a mixer.
-CAUSAL = (
-    _HYBRID
-    | _SPARSE
-    | COMPUTE_ON_MASKS
-    | _types("""
-bloom chameleon minimax_m3_vl_text mistral_large4_text dory dots3_note_text gpt_neo gpt_neox_japanese inkling_text llama4_text mpt openai-gpt
-phi4_multimodal recurrent_gemma xglm
+_OTHER_DECODERS = _types("""
+bloom chameleon doge dory gpt_neo gpt_neox_japanese inkling2_loop_text inkling2_text inkling_text
+llama4_text mpt openai-gpt phi4_multimodal recurrent_gemma xglm
 """)
-)
-BY_LAYER = CAUSAL | _types("""
-bart bert blenderbot blenderbot-small deberta deberta-v2 gpt2 layoutlm m2m_100
-marian mbart megatron-bert mpnet mt5 mvp pegasus plbart rembert roberta roformer t5 tapas trocr umt5
-whisper t5_gemma_module moonshine moonshine_streaming speech_to_text cohere_asr canary_decoder pop2piano pp_formulanet_text
+_ENCODERS_OR_BOTH = _types("""
+bart bert blenderbot blenderbot-small canary_decoder cohere_asr deberta deberta-v2 gpt2 layoutlm
+m2m_100 marian mbart megatron-bert moonshine moonshine_streaming mpnet mt5 mvp pegasus plbart
+pop2piano pp_formulanet_text rembert roberta roformer speech_to_text t5 t5_gemma_module tapas trocr
+umt5 whisper
 """)
+CAUSAL = (AROUND_MIXERS | _SPARSE_BY_LAYER | _OTHER_DECODERS) - TOO_OLD
+# Where a backbone cannot take a packed row, as its positions, masks or bias suit only padded rows,
+# it runs padded. Each layer of these types is then packed by itself, and its attention is a mixer.
+# Add a type only after reading it: a tiny model hides attention that changes with a row's length.
+BY_LAYER = CAUSAL | _ENCODERS_OR_BOTH
+
+COMPUTE_ON_MASKS = _types("deepseek_v4 doge") - TOO_OLD
 # Their left pads reach real tokens, or their attention counts positions from a row's first slot.
 _KEEP_LEFT_PADS = _types("inkling_text llama4_text qwen4_exp_text recurrent_gemma")
 KEEP_STATE_IN_LAYERS = _types("recurrent_gemma")
