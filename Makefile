@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 READY := $(VENV)/.ready
 NATIVE := CMakeLists.txt setup.py _varattn_hook.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test test-exhaustive test-floor test-quick lint cuda-build test-sanitized test-emulated test-frameworks tiles-check test-oldest tiles-check-oldest gpu-check clean
+.PHONY: demo test test-exhaustive test-floor test-quick lint cuda-build test-sanitized test-emulated test-frameworks test-pretrained tiles-check test-oldest tiles-check-oldest gpu-check clean
 
 demo: $(READY)
 	$(BIN)/varattn compare
@@ -66,6 +66,10 @@ test-emulated: $(READY)
 # Real fine-tuning frameworks, each in its own environment under build/. It downloads several GB.
 test-frameworks: $(READY)
 	$(BIN)/python -m tools.frameworks $(FRAMEWORKS)
+
+# The recipes of docs/tasks.md on their real models. It downloads about 2 GB.
+test-pretrained: $(READY)
+	$(BIN)/pytest --pretrained tests/project/test_tasks.py $(PYTEST_ARGS)
 
 # Compiles every row of the tile table for its card, plain and with all features on, and emulates
 # the rows that the other tests leave out.

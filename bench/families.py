@@ -53,7 +53,7 @@ def _text_batches(rows: Rows, steps: int, vocabulary: int | None = None) -> list
 
 
 def _hybrid(rows: Rows, steps: int) -> Job:
-    """A Qwen3.5 of 104M random parameters, with three recurrent layers in four."""
+    """A Qwen3.5 of 98M random parameters, with three recurrent layers in four."""
     sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8, "head_dim": 128}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
     recurrent = {"linear_num_key_heads": 6, "linear_num_value_heads": 6}

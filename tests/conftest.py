@@ -27,6 +27,7 @@ def pytest_addoption(parser):
         "--quick", action="store_true", help="only the tests that tests/quick.py picks"
     )
     parser.addoption("--share", help="a commit's hash, which picks a share of the slow cases")
+    parser.addoption("--pretrained", action="store_true", help="real weights for docs/tasks.md")
     parser.addoption("--cpu-module", help="another build of varattn._cpu to test")
     parser.addoption(
         "--cpu-runner", help="a command that runs tests/backends/cpu/native/runner.cpp, to test"
@@ -42,7 +43,9 @@ def pytest_configure(config):
         sys.modules["varattn._cpu"] = Runner(command)
     os.environ.pop("VARATTN_BACKEND", None)
     os.environ.pop("VARATTN_CHECK", None)
-    os.environ["HF_HUB_OFFLINE"] = "1"  # no test needs the hub, and TRL would report to it
+    # No other test needs the hub, and TRL would report to it.
+    os.environ["HF_HUB_OFFLINE"] = "0" if config.getoption("--pretrained") else "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 

@@ -13,14 +13,14 @@ _SLOW_FILES = (
     *("hf/test_continuous.py", "project/test_stand_in.py", "test_parallel.py"),
     *("cli/test_bench.py", "backends/test_clamping.py", "hf/test_torch_tools.py"),
     *("hf/test_interrupts.py", "project/test_recipes.py", "cli/test_tune.py"),
-    *("hf/test_wrapper.py", "hf/test_promise.py"),
+    *("hf/test_wrapper.py", "hf/test_promise.py", "project/test_tasks.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "own_c_launcher", "own_bindings"),
     *("TestEachInstructionSet", "out_of_memory_raises", "python_calls", "tf32", "test_nor_in"),
     *("child_process", "is_raced", "TestAtScale", "memory_does_not_grow", "test_many_threads"),
     *("test_onnx", "test_same_bits_twice", "test_very_many_sequences", "threads_add_in"),
-    *("test_opcheck", "test_a_sample_of_the_support_table", "plot", "test_the_gil"),
+    *("test_opcheck", "test_a_sample_of_the_", "plot", "test_the_gil"),
 )
 _ON_GPU_BACKENDS = ("-every feature in torch.float16", "NaN past the last boundary")
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.experimental import context_parallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests import ROOT
@@ -142,6 +144,51 @@ def test_a_graph_break():
         torch.compile(lambda x: internals.break_graph("the reason") or x + 1, fullgraph=True)(
             torch.ones(1)
         )
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_leaving_the_graph_and_going_back(fullgraph):
+    graphs = []
+
+    def double(x):
+        return 2 * x
+
+    def outside(x):
+        tracing.let_vary([y := x[: int(x.sum())] + 1])
+        return tracing.inside_the_graph(double, y)
+
+    def function(x):
+        return tracing.outside_the_graph(outside, x) if tracing.can_leave_the_graph() else x + 1
+
+    torch.compiler.reset()
+    run = torch.compile(function, backend=lambda x, _: graphs.append(x) or x, fullgraph=fullgraph)
+    for ones in (3, 5):
+        x = (torch.arange(8) < ones).long()
+        assert run(x).tolist() == ((x + 1).tolist() if fullgraph else [4] * ones)
+    assert ["2 *" in graph.code for graph in graphs] == [not fullgraph]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_knows_its_forward_pass(reentrant):
+    def function(x):
+        seen.append(internals.running_node_number())
+        return x.sin()
+
+    seen, first = [], internals.next_node_number()
+    out = checkpoint(function, torch.ones(2, requires_grad=True), use_reentrant=reentrant)
+    nodes = range(first, internals.next_node_number())
+    out.exp().sum().backward()
+    assert (seen[0], seen[1] in nodes) == (None, True)
+
+
+def test_weights_that_each_call_gathers():
+    layer = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with one_process():
+        assert not internals.gathers_weights([layer])
+        fully_shard(layer[0], mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        assert internals.gathers_weights([layer])
+        (other := torch.nn.Linear(2, 2)).weight.ds_id = 0  # as DeepSpeed's ZeRO-3 marks it
+        assert internals.gathers_weights([other])
 
 
 def test_context_parallel_is_noticed():

@@ -350,9 +350,7 @@ def _causal(kind, **changes):
 ALORA = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=PROMPT[3:5])
 PROMPTED = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
 LEFT_PADDED = {
-    "its conv layers mix": (_causal("lfm2"), {}),
-    "bloom is not among": (_causal("bloom"), {}),
-    "longer than a chunk": (_causal("llama4_text"), {}),
+    "rwkv is not among": (_causal("rwkv"), {}),
     "activated LoRA": (_with_adapter(ALORA), {}),
     "prompt tuning": (_with_adapter(PROMPTED), {}),
     "output_attentions": (_causal("llama"), {"output_attentions": True}),
@@ -387,21 +385,10 @@ def test_what_cannot_be_packed_runs_padded_with_one_warning(cause):
     assert_close(got[:, -29:][real], eager(**batch)[0][:, -29:][real])
 
 
-def test_images_run_padded():
-    config = matrix.tiny_config("gemma3", mm_tokens_per_image=4)
-    config.vision_config.image_size, config.vision_config.patch_size = 8, 2
-    (eager, ours), batch = both(matrix.tiny_model(config, "eager").to(DEVICE)), padded(ROWS)
-    batch["input_ids"][0, 2:6] = config.image_token_id
-    batch["token_type_ids"] = (batch["input_ids"] > 100).long()
-    batch["pixel_values"] = torch.randn(1, 3, 8, 8, device=DEVICE)
-    with pytest.warns(varattn.PerformanceWarning, match="cannot place pixel_values"):
-        assert_close(ours(**batch).logits[:, :6], eager(**batch).logits[:, :6])
-
-
-def test_a_compiled_model_runs_padded(monkeypatch):
+def test_a_model_compiled_whole_runs_padded(monkeypatch):
     monkeypatch.setattr(diagnostics, "warned", set())
     (eager, ours), batch = both(tiny("llama", num_hidden_layers=1)), with_labels(ROWS)
-    with pytest.warns(varattn.PerformanceWarning, match="other tracers cannot read"):
+    with pytest.warns(varattn.PerformanceWarning, match="fullgraph=True, .* cannot read"):
         got = torch.compile(ours, backend="eager", fullgraph=True)(**batch, use_cache=False).loss
     assert_close(got, eager(**batch).loss)
     counts = varattn.stats(ours)
@@ -412,12 +399,12 @@ def test_stats():
     ours, batch = varattn.autopack(tiny("llama")), padded(ROWS)
     for _ in range(2):
         ours(**batch)
-    ours.generate(**padded(ROWS, "left"), max_new_tokens=1)
+    ours.generate(**padded(ROWS, "left"), max_new_tokens=2)
     counts = varattn.stats(peft.get_peft_model(ours, peft.LoraConfig()), reset=True)
-    assert (counts.passes, counts.slots, counts.tokens) == (3, 3 * SLOTS, 2 * DISTINCT + SLOTS)
+    assert (counts.passes, counts.slots, counts.tokens) == (4, 3 * SLOTS + 5, 3 * DISTINCT + 5)
     assert str(counts) == (
-        "In 3 forward passes, 435 slots came in and 273 tokens were computed (63%); 1 stayed "
-        "padded, as generate, or a call that is given a cache, keeps its rows."
+        "In 4 forward passes, 440 slots came in and 197 tokens were computed (45%); 1 stayed "
+        "padded, as the call continues from a cache, or has a kind of cache that it cannot fill."
     )
     for model in (ours, tiny("llama")):
         assert (varattn.stats(model).passes, "no forward" in str(varattn.stats(model))) == (0, True)
@@ -425,8 +412,8 @@ def test_stats():
 
 def test_a_model_that_can_never_be_packed_is_named_at_once():
     for _ in range(2):
-        with pytest.warns(varattn.PerformanceWarning, match="BloomForCausalLM.*bloom is not"):
-            assert varattn.autopack(_causal("bloom")()).config._attn_implementation == "eager"
+        with pytest.warns(varattn.PerformanceWarning, match="RwkvForCausalLM.*rwkv is not"):
+            assert varattn.autopack(_causal("rwkv")()).config._attn_implementation == "eager"
 
 
 def test_a_mask_that_the_config_did_not_foretell_raises(monkeypatch):

@@ -29,7 +29,7 @@ def leaking(share, dtype=torch.float32):
     return model
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gemma3"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gemma3", "lfm2", "bart"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_packs(kind, dtype):
     report = varattn.check_packing(build(kind).to(batches.DEVICE, dtype))
@@ -46,6 +46,7 @@ def test_a_model_that_packs(kind, dtype):
         ("llama", "sdpa", "model.layers.0.self_attn", 'set_attn_implementation("varattn")'),
     ],
 )
+@pytest.mark.usefixtures("no_rows")
 def test_the_first_module_that_leaks(kind, attention, module, words):
     report = varattn.check_packing(build(kind, attention))
     assert (bool(report), report.module, report.difference > 0.1) == (False, module, True)

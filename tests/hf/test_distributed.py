@@ -1,13 +1,17 @@
 """DDP and FSDP2 in two real processes, against one."""
 
+from unittest import mock
+
 import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 import varattn
 from tests import models, ranks
+from tests.hf import agreement
+from varattn.hf.mixers import groups
 
-batches = [models.examples([9, 20, 3, 12], seed) for seed in range(3)]
+batches = [models.examples([9, 20, 3, 5], seed) for seed in range(3)]
 
 
 def test_on_two_processes():
@@ -44,3 +48,27 @@ def check_ddp_and_fsdp2():
     want = train(models.tiny("qwen2"), models.with_labels)
     models.assert_close(weights, [want] * 4)
     assert not torch.allclose(want[1], list(models.tiny("qwen2").parameters())[1], atol=1e-3)
+
+
+@mock.patch.object(groups, "cost_of_a_call", lambda device: 3)
+def check_ranks_with_other_numbers_of_groups():
+    """One rank's examples are of like length, and the other's are not."""
+    rank, mesh = distributed.get_rank(), distributed.init_device_mesh("cpu", (2,))
+
+    def sharded(model, linears_too=False):
+        model.gradient_checkpointing_enable()
+        layers = model.transformer.h if hasattr(model, "transformer") else model.model.layers
+        inside = [x for x in layers.modules() if linears_too and isinstance(x, torch.nn.Linear)]
+        for part in (*inside, *layers, model):  # with those, each call gathers as in ZeRO-3
+            fully_shard(part, mesh=mesh)
+        return model
+
+    ways = torch.nn.parallel.DistributedDataParallel, sharded, lambda x: sharded(x, True)
+    for kind in ("lfm2", "bloom"):
+        want = train(agreement.eager(kind), models.with_labels)
+        for spread in ways:
+            for collate in (models.with_labels, models.flattened):
+                model = spread(varattn.autopack(agreement.eager(kind)))
+                agreement.assert_agree(
+                    train(model, collate, slice(2 * rank, 2 * rank + 2), 2), want
+                )

@@ -44,6 +44,12 @@ class TestImages:
         assert tokens_computed(ours, same) == real - shared
         assert tokens_computed(ours, labelled(theirs, [0, 3, 1, 2])) == real
 
+    def test_images_that_it_cannot_place_run_padded(self):
+        theirs = eager("mllama", tiny.IMAGE_TEXT)
+        batch = labelled(theirs, [0, 0, 1, 2])
+        with pytest.warns(varattn.PerformanceWarning, match="cannot place cross_attention_states"):
+            assert_agree(step(autopacked(theirs), batch), step(theirs, batch))
+
     def test_sound(self):
         theirs = eager("qwen2_audio", tiny.AUDIO_TEXT)
         ours, batch = autopacked(theirs), labelled(theirs, [0, 0, 1, 2])

@@ -13,6 +13,7 @@ from tools.model_matrix import checks, tiny
 from varattn.hf import models
 from varattn.hf.attention import layer as attention
 from varattn.hf.forward import arguments, wrapper
+from varattn.hf.mixers.table import AROUND_MIXERS
 from varattn.hf.models import PACKING_TYPES
 
 NAMED = """llama mistral mixtral granite dbrx falcon gemma gemma2 olmo phi phi3 qwen2 qwen2_moe
@@ -188,6 +189,7 @@ def test_an_encoder_with_a_decoder(kind):
     ("kind", "words"),
     [("bloom", "code of its own"), ("git", "code of its own"), ("doge", "computes on its")],
 )
+@pytest.mark.usefixtures("no_rows")
 def test_a_model_that_cannot_work_says_what_to_use(kind, words):
     with pytest.raises(NotImplementedError, match=f'{words}.*attn_implementation="eager"'):
         pair(kind)[1](torch.tensor([ROWS[0]]))
@@ -203,6 +205,7 @@ def test_a_model_that_cannot_work_says_what_to_use(kind, words):
         ("llama4_text", {"floor_scale": 20, "no_rope_layers": [1, 0, 1, 0]}, "row of 20 or more"),
     ],
 )
+@pytest.mark.usefixtures("no_rows")
 def test_a_packed_batch_that_would_differ_raises(kind, changes, words):
     eager, ours = pair(kind, **changes)
     batch = batches.padded(ROWS)
@@ -239,7 +242,9 @@ def test_attention_weights_of_each_step_and_under_checkpointing():
     batches.assert_close(*(batches.gradients(x, batch) for x in (ours, eager)))
 
 
-@pytest.mark.parametrize("kind", sorted(PACKING_TYPES & set(tiny.types_of(tiny.CAUSAL)))[::20])
+@pytest.mark.parametrize(
+    "kind", sorted(PACKING_TYPES & set(tiny.types_of(tiny.CAUSAL)) - AROUND_MIXERS)[::20]
+)
 def test_a_sample_of_the_support_table(kind):
     assert checks.check_type(kind).verdicts == dict.fromkeys(checks.CHECKS, checks.OK)
 
@@ -249,3 +254,17 @@ def test_control_the_support_table_finds_silent_errors(monkeypatch):
     assert checks.check_type("roberta").verdicts["packed"] == checks.WRONG
     monkeypatch.setattr(models, "PACKING_TYPES", {"bart"})
     assert checks.check_type("bart").verdicts["packed"] == checks.WRONG
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(9, 4), (4, 9)])
+def test_two_way_attention_over_other_tokens_sees_them_all(queries, keys):
+    q, k = torch.randn(1, 2, queries, 8), torch.randn(1, 2, keys, 8)
+    want = torch.nn.functional.scaled_dot_product_attention(q, k, k).transpose(1, 2)
+    for how in ({"sliding_window": 2}, {"position_bias": torch.zeros(1, 2, queries, keys)}):
+        got, _ = attention.attention(torch.nn.Module(), q, k, k, None, is_causal=False, **how)
+        batches.assert_close(got, want)
+
+
+@pytest.mark.parametrize("kind", ["hunyuan_vl", "pix2struct"])
+def test_a_padded_batch_with_images(kind):
+    assert checks.check_type(kind, tiny.IMAGE_TEXT).verdicts["padded"] in (checks.OK, checks.DENSE)

@@ -10,15 +10,23 @@ from varattn.cli.console import markdown_table
 
 _METHOD = """\
 `python -m tools.model_matrix` writes this page. It builds a tiny random model of each type, in
-float32 on a CPU, and gives it text. The logits must match eager attention's to 2e-4 of the largest:
-on a plain batch, padded on each side, packed in each form (against each example alone), and at each
-step of generating from left-padded prompts. Under `autopack` so must the loss, the gradients, the
-hidden states and a step from the cache, on rows with a shared prefix, padding and a hole. Remote
-code, and a type that has not passed here, is
+float32 on a CPU. Its results must match eager attention's to 2e-4 of the largest. Remote code, and
+a type that has not passed here, is
 [tested on its first packed batch](transformers.md#models-that-we-have-not-checked)."""
+_COLUMNS = {
+    "Plain, Padded": 'With `attn_implementation="varattn"`, the logits of a batch with no pads, and '
+    "of one padded on each side.",
+    "Packed": "The same for a packed batch in each form, against each example alone.",
+    "Generating": "The same at each step of `generate`, from left-padded prompts.",
+    "Autopack": "Under `autopack`, the logits, the loss and the gradients, on rows with a shared "
+    "prefix and pads. For text alone, also a hole, the hidden states and a step from the cache.",
+    "Prefill": "Under `autopack`, each step of `generate`, from prompts of which some are equal.",
+    "Text": "The other columns of its table have an image in every row. These have none.",
+}
 _MEANINGS = {
-    checks.OK: "Matches eager, on varattn's kernels.",
-    checks.DENSE: "Matches eager, on the slower dense path: the model brings its own mask or bias.",
+    checks.OK: "Matches eager. Under Plain, Padded and Generating, that is on varattn's kernels. "
+    "In the other columns some modules may [run on rows](autopack.md#layers-that-need-rows).",
+    checks.DENSE: "Matches eager, on the slower dense path: the model has its own mask, bias or indexer.",
     checks.UNUSED: "Matches eager. The model has no attention.",
     checks.AS_SDPA: "Matches `sdpa` but not eager: the model lets its pads reach real tokens.",
     checks.LEFT_PADDED: "`autopack` leaves the batch padded, and says why.",
@@ -31,15 +39,14 @@ _MEANINGS = {
 
 def summary(results: list[Result]) -> str:
     causal = [result for result in results if result.family == tiny.CAUSAL]
-    passing = sum(
-        all(verdict == checks.OK for name, verdict in result.verdicts.items() if name != "autopack")
-        for result in causal
+    packed, autopacked = (
+        sum(result.verdicts[name] == checks.OK for result in causal)
+        for name in ("packed", "autopack")
     )
-    autopacked = sum(result.verdicts["autopack"] == checks.OK for result in causal)
     wrong = sum(checks.WRONG in result.verdicts.values() for result in results)
     return (
         f"Of the {len(causal)} causal-LM types in transformers {transformers.__version__}, "
-        f"{passing} pass every check of the attention, and `autopack` packs {autopacked}. "
+        f"{packed} take a packed batch, and `autopack` packs {autopacked}. "
         f"Silently wrong: {wrong or 'none'}."
     )
 
@@ -51,6 +58,7 @@ def support_page(results: list[Result]) -> str:
         "# Models",
         summary(results),
         _METHOD,
+        markdown_table([("Column", "What is checked"), *_COLUMNS.items()]),
         markdown_table([("Entry", "Meaning"), *key]),
     ]
     for family in tiny.FAMILIES:
