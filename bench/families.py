@@ -177,18 +177,18 @@ def _train(job: Job, dropout: bool) -> bool:
 
 
 def _work(rows: Rows, steps: int) -> bool:
-    """Matmul FLOPs of tiny models' forward and backward passes, over those of each example alone."""
+    """The matmul FLOPs of tiny models' forward passes, over those of each example alone."""
 
     def flops(model: Any, batches: list[Batch]) -> int:
         with FlopCounterMode(display=False) as counter:
             for batch in batches:
-                model(**batch).loss.backward()
+                model(**batch)
         return counter.get_total_flops()
 
     batches, lines = _text_batches(rows, steps, tiny.VOCABULARY), [["type", "padded", "autopack"]]
     each = [x[x >= 0][None] for batch in batches for x in batch["labels"]]
     for kind in ("qwen3_5_text", "lfm2", "jamba", "qwen4_text"):
-        model = tiny.tiny_model(tiny.tiny_config(kind), "eager")
+        model = tiny.tiny_model(tiny.tiny_config(kind), "eager").requires_grad_(False)
         alone = flops(model, [{"input_ids": ids, "labels": ids} for ids in each])
         models = model, varattn.autopack(copy.deepcopy(model))
         lines.append([kind, *(f"{flops(x, batches) / alone:.2f}" for x in models)])

@@ -155,7 +155,7 @@ def has_left_a_graph() -> bool:
 
 
 def let_vary(values: Iterable[Any], size: int | None = None) -> None:
-    """So that the graph that was left is compiled for any size of these axes: all, or those of `size`."""
+    """Have the next graph take any length on all of their axes, or on those of this `size`."""
     for x in values if has_left_a_graph() else ():
         if isinstance(x, Tensor):
             mark_dynamic(x, [n for n, length in enumerate(x.shape) if size in (None, length)])

@@ -1,4 +1,4 @@
-"""Under torch.compile, `autopack` packs outside the graph, which then takes any number of tokens."""
+"""Under torch.compile, `autopack` packs outside the graph, which takes any number of tokens."""
 
 import random
 

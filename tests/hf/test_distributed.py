@@ -50,7 +50,7 @@ def check_ddp_and_fsdp2():
     assert not torch.allclose(want[1], list(models.tiny("qwen2").parameters())[1], atol=1e-3)
 
 
-@mock.patch.object(groups, "cost_of_a_call", lambda device: 3)
+@mock.patch.object(groups, "cost_of_a_call", mock.Mock(return_value=3))
 def check_ranks_with_other_numbers_of_groups():
     """One rank's examples are of like length, and the other's are not."""
     rank, mesh = distributed.get_rank(), distributed.init_device_mesh("cpu", (2,))

@@ -180,9 +180,9 @@ class TestCheckpointing:
         ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
         want = step(theirs, with_labels(ROWS))
         assert_agree(step(ours, flattened(ROWS)), want)
-        with mock.patch("varattn.internals.running_node_number", return_value=None):  # the control
-            with pytest.raises((AssertionError, RuntimeError)):
-                assert_agree(step(ours, flattened(ROWS)), want)
+        lost = mock.patch("varattn.internals.running_node_number", return_value=None)
+        with lost, pytest.raises((AssertionError, RuntimeError)):  # the control
+            assert_agree(step(ours, flattened(ROWS)), want)
 
     def test_rows_that_are_lost_raise(self):
         ours, seen = on_varattn(eager("lfm2")).train(), []

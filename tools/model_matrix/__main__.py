@@ -40,11 +40,9 @@ def packing_types(jobs: list[tuple[str, str]]) -> frozenset[str]:
         packed = result.verdicts[_PACKED[result.family]]
         if packed == OK:
             passed.add(result.text_kind)
-        if (
-            {WRONG, ERROR} & set(result.verdicts.values())
-            or packed == REFUSED
-            and result.kind == result.text_kind
-        ):
+        # A model of images may be refused for what lies around its text model.
+        is_refused = packed == REFUSED and result.kind == result.text_kind
+        if is_refused or {WRONG, ERROR} & set(result.verdicts.values()):
             failed.add(result.text_kind)
     return frozenset(passed - failed)
 

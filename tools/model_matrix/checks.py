@@ -16,10 +16,10 @@ import varattn
 from tools.model_matrix.media import batch_of
 from tools.model_matrix.tiny import (
     AUDIO_TEXT,
-    IMAGE_TEXT,
-    SEQ2SEQ,
     CAUSAL,
+    IMAGE_TEXT,
     MASKED,
+    SEQ2SEQ,
     tiny_config,
     tiny_model,
 )
@@ -259,8 +259,8 @@ def _with_media(model: Any, side: str) -> dict[str, Any]:
 
 
 def _real_logits(model: Any, side: str) -> Tensor:
-    batch = _with_media(model, side)
-    real = batch.get("decoder_attention_mask", batch.get("attention_mask")) != 0
+    batch: Any = _with_media(model, side)
+    real = batch.get("decoder_attention_mask", batch.get("attention_mask")).bool()
     return model(**batch).logits[:, -real.shape[1] :][real]
 
 
@@ -288,10 +288,10 @@ def _prefill_with_media(model: Any, ours: bool) -> Tensor:
 
 
 _AUTOPACKED = (_autopack, _prefill, _autopack_with_media, _prefill_with_media)
-_OF_TEXT = dict(
+_OF_TEXT: dict[str, Run] = dict(
     zip(CHECKS, (_plain, _padded, _packed, _autopack, _generating, _prefill), strict=True)
 )
-_WITH_MEDIA = {
+_WITH_MEDIA: dict[str, Run] = {
     "padded": _padded_with_media,
     "autopack": _autopack_with_media,
     "generating": _generating_with_media,

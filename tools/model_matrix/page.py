@@ -14,8 +14,8 @@ float32 on a CPU. Its results must match eager attention's to 2e-4 of the larges
 a type that has not passed here, is
 [tested on its first packed batch](transformers.md#models-that-we-have-not-checked)."""
 _COLUMNS = {
-    "Plain, Padded": 'With `attn_implementation="varattn"`, the logits of a batch with no pads, and '
-    "of one padded on each side.",
+    "Plain, Padded": 'With `attn_implementation="varattn"`, the logits of a batch with no pads, '
+    "and of one padded on each side.",
     "Packed": "The same for a packed batch in each form, against each example alone.",
     "Generating": "The same at each step of `generate`, from left-padded prompts.",
     "Autopack": "Under `autopack`, the logits, the loss and the gradients, on rows with a shared "
@@ -26,7 +26,7 @@ _COLUMNS = {
 _MEANINGS = {
     checks.OK: "Matches eager. Under Plain, Padded and Generating, that is on varattn's kernels. "
     "In the other columns some modules may [run on rows](autopack.md#layers-that-need-rows).",
-    checks.DENSE: "Matches eager, on the slower dense path: the model has its own mask, bias or indexer.",
+    checks.DENSE: "Matches eager, on the slower dense path, for its own mask, bias or indexer.",
     checks.UNUSED: "Matches eager. The model has no attention.",
     checks.AS_SDPA: "Matches `sdpa` but not eager: the model lets its pads reach real tokens.",
     checks.LEFT_PADDED: "`autopack` leaves the batch padded, and says why.",

@@ -20,10 +20,10 @@ from varattn.hf.mixers import table as mixers
 # The types whose packed batches match their examples run alone.
 # `python -m tools.model_matrix --write-types` writes these names.
 _NAMES = """
-afmoe albert emu3_text_model mllama_text_model apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bert
+afmoe albert apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bert
 bert-generation biogpt bitnet camembert chameleon codegen cohere cohere2 cohere2_moe
 cohere_compass_text cosmos3_edge_text ctrl cwm data2vec-text dbrx deepseek_v2 deepseek_v3
-deepseek_v32 diffllama distilbert dots1 electra ergo ernie ernie4_5 ernie4_5_moe
+deepseek_v32 diffllama distilbert dots1 electra emu3_text_model ergo ernie ernie4_5 ernie4_5_moe
 ernie4_5_vl_moe_text esm esmc eurobert exaone exaone4 exaone_moe falcon falcon_h1 falcon_mamba
 flex_olmo flint gemma gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4
 glm4_moe glm4_moe_lite glm4v_moe_text glm4v_text glm5_next_text glm_moe_dsa glm_ocr_text gpt2
@@ -32,13 +32,14 @@ granitemoehybrid granitemoeshared gte helium hrm_text hunyuan_v1_dense hunyuan_v
 hunyuan_vl_text hy_v3 hy_v4 hyperclovax internlm3 iquestcoder jais2 jamba jetmoe jina_embeddings_v3
 kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mamba
 mamba2 mellum mimo_v2_flash minicpm3 minicpm5_moe minimax minimax_m2 ministral ministral3 mistral
-mistral4 mixtral modernbert modernbert-decoder molmo2_text molmo3_text moshi muse_glimmer_text
-muse_spark_text nanochat nemotron nemotron_h neomme nomic_bert olmo olmo2 olmo3 olmo_hybrid olmoe
-opt paddleocr_vl_text param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_omni_text
-qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
-qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text qwen4_moe_text qwen4_text roberta
-roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2
-step3p5 ultrabert vaultgemma whisper xlm-roberta xlm-roberta-xl xmod youtu zamba zamba2 zaya
+mistral4 mixtral mllama_text_model modernbert modernbert-decoder molmo2_text molmo3_text moshi
+muse_glimmer_text muse_spark_text nanochat nemotron nemotron_h neomme nomic_bert olmo olmo2 olmo3
+olmo_hybrid olmoe opt paddleocr_vl_text param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2
+qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text
+qwen3_moe qwen3_next qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text
+qwen4_moe_text qwen4_text roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss
+smollm3 solar_open stablelm starcoder2 step3p5 ultrabert vaultgemma whisper xlm-roberta
+xlm-roberta-xl xmod youtu zamba zamba2 zaya
 """
 PACKING_TYPES = frozenset(_NAMES.split())
 # These count positions from after the pad's id.

@@ -1,7 +1,6 @@
 """Runs a backbone as a Packing says, and gives its outputs back padded."""
 
 import contextlib
-import dataclasses
 import functools
 from typing import Any
 
@@ -14,66 +13,52 @@ from varattn import tracing
 from varattn.hf import models
 from varattn.hf.autopack import cache, head, inputs
 from varattn.hf.autopack.decisions import Packing, Padded
-from varattn.hf.forward.batch import CACHE_NAMES, NO_TEXT, cache_in
+from varattn.hf.forward.batch import NO_TEXT, cache_in
 from varattn.hf.forward.call import Call, Proceed, around
 from varattn.hf.mixers.calls import in_rows
-from varattn.hf.mixers.rows import keep_alive
+from varattn.hf.mixers.rows import Rows, keep_alive
 from varattn.hf.rows import spread, take, to_device
+
+_CHANGED = (
+    "varattn.autopack fills this model's cache when it is first used, but the model has dropout or "
+    "has changed since; call the model with use_cache=True"
+)
 
 
 def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
-    model, rows, given = call.model, packing.rows, cache_in(call.given)
-    wants_a_cache = given is not None or (packing.may_cache and cache.is_wanted(call))
+    model, rows, recorder = call.model, packing.rows, None
+    keeps_a_cache = cache_in(call.given) is not None or (
+        packing.may_cache and cache.is_wanted(call)
+    )
     changes = {"return_dict": True} | ({} if rows and rows.whole else cache.without(call))
-    if wants_a_cache and rows is None:
+    if keeps_a_cache and rows is None:
         changes |= {cache.ARGUMENT: (recorder := cache.Recorder(model.config)), "use_cache": True}
 
+    inner = call.changed(changes, packing=packing)
     with contextlib.nullcontext() if rows is None else in_rows(model, rows):
-        if packing.row is None:
-            output = proceed(call.changed(changes, packing=packing))
-        else:
-            output = _on_one_row(call.changed(changes, packing=packing), packing, proceed)
-    if rows is not None:
-        keep_alive(rows, output.last_hidden_state)
+        output = proceed(inner) if packing.row is None else _on_one_row(inner, packing, proceed)
     kind, results, packed = type(output), dict(output), output.last_hidden_state
     del output  # so that each packed result is freed once it is padded
-    if packing.row is None:  # as the backbone has run on the pads' filling too
-        results["last_hidden_state"] = packed = take(packed.flatten(0, 1), packing.layout.slots)[
-            None
-        ]
+    if rows is not None:
+        keep_alive(rows, packed)
+    if packing.row is None:  # the backbone's last steps have run on the pads' filling too
+        packed = take(packed.flatten(0, 1), packing.layout.slots)[None]
+        results["last_hidden_state"] = packed
     for name in results:
         results[name] = _padded(results, name, packing)
     if "pooler_output" in results and packing.row is not None:
         results["pooler_output"] = models.pooled(model, results["last_hidden_state"])
 
-    if wants_a_cache and rows is None and cache.is_asked_for(call):
-        own = DynamicCache(config=model.config) if given is None else given
-        results[cache.ARGUMENT] = recorder.fill(own, packing.tokens)
-    elif wants_a_cache and rows is None:
-        results[cache.ARGUMENT] = cache.deferred(
-            lambda: recorder.fill(DynamicCache(config=model.config), packing.tokens), given
-        )
-    elif rows is not None and rows.whole and len(rows.paths) < len(packing.tokens):
-        places = {path.tobytes(): n for n, path in enumerate(rows.paths.values())}
-        order = np.array([places[path.tobytes()] for path in packing.layout.tokens])
-        if (filled := cache_in(results)) is not None:
-            filled.reorder_cache(to_device(order, packed.device))
-    elif wants_a_cache and rows is not None and not rows.whole:
-        results |= with_cache(kind, _by_a_padded_pass(call, packing, packed, proceed), given)
-    results = {name: x for name, x in results.items() if name in _fields(kind)}
+    if recorder is not None:
+        results |= cache.as_a_result(kind, _recorded_cache(call, recorder, packing))
+    elif rows is not None and rows.whole:
+        _repeat_rows(cache_in(results), rows, packing)
+    elif rows is not None and keeps_a_cache:
+        make = _by_a_padded_pass(call, packing, rows, packed, proceed)
+        results |= cache.as_a_result(kind, cache.deferred(make, cache_in(call.given)))
     if packing.head_slots is not None:
         results["last_hidden_state"] = take(packed, packing.tokens.flatten()[packing.head_slots], 1)
     return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()
-
-
-def _fields(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
-
-
-def with_cache(kind: Any, make: Any, given: Any = None) -> dict[str, Any]:
-    """A deferred cache, under its name in this kind of output."""
-    names = (name for name in CACHE_NAMES if name in _fields(kind))
-    return {name: cache.deferred(make, given) for name in list(names)[:1]}
 
 
 def _on_one_row(call: Call, packing: Packing, proceed: Proceed) -> Any:
@@ -88,26 +73,40 @@ def _on_one_row(call: Call, packing: Packing, proceed: Proceed) -> Any:
         return tracing.inside_the_graph(proceed, call)
 
 
-def _by_a_padded_pass(call: Call, packing: Packing, packed: Tensor, proceed: Proceed) -> Any:
-    """A mixer's state depends on the pads, so only a padded pass can give that cache."""
-    real, device = packing.layout.slots[packing.rows.real], packed.device.type  # type: ignore[union-attr]
-    slots = real[:: max(1, len(real) // 64)]
-    before = take(packed[0].detach(), packing.layout.tokens.flat[slots]).float()
-    how = {"dtype": torch.get_autocast_dtype(device), "enabled": torch.is_autocast_enabled(device)}
+def _recorded_cache(call: Call, recorder: cache.Recorder, packing: Packing) -> Any:
+    given, config, tokens = cache_in(call.given), call.model.config, packing.tokens
+    if cache.is_asked_for(call):
+        return recorder.fill(DynamicCache(config=config) if given is None else given, tokens)
+    return cache.deferred(lambda: recorder.fill(DynamicCache(config=config), tokens), given)
+
+
+def _repeat_rows(filled: Any, rows: Rows, packing: Packing) -> None:
+    """The mixers have filled the cache with each distinct row once."""
+    if filled is not None and len(rows.paths) < len(packing.tokens):
+        places = {path.tobytes(): n for n, path in enumerate(rows.paths.values())}
+        order = np.array([places[path.tobytes()] for path in packing.layout.tokens])
+        filled.reorder_cache(to_device(order, rows.device))
+
+
+def _by_a_padded_pass(
+    call: Call, packing: Packing, rows: Rows, packed: Tensor, proceed: Proceed
+) -> Any:
+    """What makes the cache. A mixer's state depends on the pads, so that takes a padded pass."""
+    tokens, device = np.flatnonzero(rows.real), packed.device.type
+    sample = tokens[:: max(1, len(tokens) // 64)]  # by which to tell that the model is the same
+    slots, before = packing.layout.slots[sample], take(packed[0].detach(), sample).float()
+    dtype, mixed = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
     changes = cache.without(call) | {"use_cache": True, "return_dict": True}
     again = functools.partial(proceed, call.changed(changes, packing=Padded()))
     with_gradients = torch.is_grad_enabled()
-    tolerance = 1e-3 if packed.dtype == torch.float32 and not how["enabled"] else 5e-2
+    tolerance = 1e-3 if packed.dtype == torch.float32 and not mixed else 5e-2
 
     def make() -> Any:
-        with torch.autocast(device, **how), torch.set_grad_enabled(with_gradients):  # type: ignore[arg-type]
+        with torch.autocast(device, dtype, mixed), torch.set_grad_enabled(with_gradients):
             output = again()
         now = take(output.last_hidden_state.flatten(0, 1), slots)
         if not (now - before).norm() <= tolerance * before.norm():
-            raise NotImplementedError(
-                "varattn.autopack fills this model's cache when it is first used, but the model has "
-                "dropout or has changed since; call the model with use_cache=True"
-            )
+            raise NotImplementedError(_CHANGED)
         return cache_in(output)
 
     return make

@@ -1,5 +1,6 @@
 """Gives the caller a cache in the padded layout, after a pass over the packed row."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,7 @@ def can_be_filled(call: Call) -> bool:
 
 
 def is_asked_for(call: Call) -> bool:
-    """By the caller, who will then use it. Most configs ask for one too, and few scripts read it."""
+    """By the caller, who will then use it. Most configs ask for one too, but few scripts do."""
     asked = call.callers()[-1].given.get("use_cache") or thread.now.generating is not None
     return is_given(call) or bool(asked and is_wanted(call))
 
@@ -52,6 +53,12 @@ def is_wanted(call: Call) -> bool:
 def without(call: Call) -> dict[str, Any]:
     """The changes to a call's arguments with which it keeps no cache."""
     return {"use_cache": False} | {name: None for name in CACHE_NAMES if name in call.given}
+
+
+def as_a_result(kind: Any, cache: Any) -> dict[str, Any]:
+    """The cache under its name in this kind of output, if that has one."""
+    fields = [field.name for field in dataclasses.fields(kind)]
+    return dict.fromkeys([x for x in CACHE_NAMES if x in fields][:1], cache)
 
 
 class Recorder(DynamicCache):
@@ -75,7 +82,7 @@ class Recorder(DynamicCache):
 
 
 def deferred(make: Callable[[], Any], cache: Any = None) -> Any:
-    """A cache that becomes what `make` gives when it is first used. A given one changes in place."""
+    """A cache that becomes what `make` gives at its first use. A given one changes in place."""
     cache = DynamicCache() if cache is None else cache
     cache.__class__, cache.__dict__ = _Deferred, {"_make": make}
     return cache

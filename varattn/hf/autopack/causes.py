@@ -26,12 +26,9 @@ def of_the_model(model: Any, backbone: Any) -> str | None:
         return OVER_POSITIONS
     if backbone is None:
         return "its layers are not transformers' own code"
-    if models.has_a_source(model) and any(map(models.packs_by_layer, models.configs_in(model))):
-        return (
-            None
-            if models.has_upstream_code(type(backbone))
-            else models.doubt_about(backbone, config)
-        )
+    has_a_known_half = any(map(models.packs_by_layer, models.configs_in(model)))
+    if models.has_a_source(model) and has_a_known_half and models.has_upstream_code(type(backbone)):
+        return None
     if not models.packs_by_layer(config) and not models.may_be_packed(config):
         return "it is not a model of text alone, or its cross-attention is of no known type"
     unknown = None if models.is_known(config) else models.mixing_layers(config)
@@ -47,17 +44,14 @@ def of_the_call(call: Call) -> str | None:
     if call.setting("output_attentions"):
         return "output_attentions asks for weights between all the slots; leave it out"
     for name in BY_TOKEN[2:]:
-        if (x := call.given.get(name)) is None or (name == "attention_mask" and _is_ready(call)):
+        # The batch's pads are known from the first of the masks that were made ahead.
+        is_ready = name == "attention_mask" and any(inputs.ready_masks(call)[:1])
+        if (x := call.given.get(name)) is None or is_ready:
             continue
         x = x[0] if name == "position_ids" and getattr(x, "ndim", 0) == 3 else x
         if not isinstance(x, Tensor) or not fits(x, *call.batch.real.shape):
             return f"{name} does not have just one number for each token"
     return None
-
-
-def _is_ready(call: Call) -> bool:
-    """Whether its masks were made ahead from a padded batch's, which the Batch has read from them."""
-    return any(inputs.ready_masks(call)[:1])
 
 
 def against_one_row(call: Call, backbone: Any) -> str | None:
@@ -90,7 +84,7 @@ def _runs_on_a_kernel(mask: Any) -> bool:
 
 def unplaced(call: Call) -> list[str]:
     """The arguments that hold tensors, such as images, that we do not know how to pack."""
-    known = (*BY_TOKEN, *_FOR_THE_HEAD, *inputs.LEFT_OUT)
+    known: tuple[str, ...] = (*BY_TOKEN, *_FOR_THE_HEAD, *inputs.LEFT_OUT)
     known += (*inputs.FROM_MEDIA, *inputs.BY_MARKED_SLOT) if models.is_stack(call.model) else ()
     holders = (n for n, x in call.given.items() if isinstance(x, Tensor) or any(tensors_in(x)))
     return [name for name in holders if name not in known]
@@ -101,8 +95,9 @@ def source_of(call: Call) -> Tensor | None:
     states, mask = call.given.get("encoder_hidden_states"), call.given.get("encoder_attention_mask")
     if states is None:
         return None
-    is_plain = isinstance(mask, Tensor) and mask.shape == states.shape[:2]
-    return mask != 0 if is_plain else states.new_ones(states.shape[:2], dtype=torch.bool)
+    if isinstance(mask, Tensor) and mask.shape == states.shape[:2]:
+        return mask != 0
+    return states.new_ones(states.shape[:2], dtype=torch.bool)
 
 
 def hook_in(modules: list[Any]) -> str | None:

@@ -32,7 +32,7 @@ _READS_PADS = (
 def plan(
     call: Call, backbone: Any, readers: Readers, shares: bool, later: Later | None, by_layer: bool
 ) -> Packing | Padded:
-    batch, config, outer = call.batch, backbone.config.get_text_config(), later and later.call
+    config, outer = backbone.config.get_text_config(), call if later is None else later.call
     decoder = backbone if config is backbone.config else backbone.get_decoder()
     modules = _that_see_the_row(backbone, decoder, by_layer)
     mixers = table.mixers_in(decoder, by_layer) if by_layer or models.needs_rows(config) else []
@@ -40,57 +40,66 @@ def plan(
     if cause := unfound or causes.of_the_code(backbone, modules):
         return Padded(cause)
     causal = models.is_causal(modules, config) and call.setting("is_causal") is not False
-    whole = by_layer and cache.is_asked_for(call)
+    crosses = call.given.get("encoder_hidden_states") is not None
+    decodes = causal or crosses or getattr(config, "is_decoder", not by_layer)
+    whole = by_layer and decodes and cache.is_asked_for(call)
+    host = _read(call, backbone, outer, readers.head, causal, whole)
+    if padded := _by_its_values(call, host, readers, causal and later is None):
+        return padded
 
-    host = _read(call, backbone, outer or call, readers.head, causal, whole)
-    real, width = host["real"], host["real"].shape[1]
-    types = [host[name] for name in inputs.TOKEN_TYPES if name in host and later is None]
-    if causal and any(x.any() for x in types):
-        return Padded("token_type_ids may mark tokens that are attended both ways")
-    positions = host["position_ids"]
-    if batch.mask is None and positions.shape[2] != 3 and (np.diff(positions[..., 0]) != 1).any():
-        return Padded()  # it has no padding, and its position ids may cut it into documents
-    sides = {"left": not real[:, 0].all(), "right": not real[:, -1].all()}
-    if any(sides[side] for side in readers.sides):
-        return Padded(_READS_PADS)
-
-    # A window counts a hole in the mask, and a recurrence steps over it.
-    if tracing.has_left_a_graph():  # it would be compiled again for each width
+    width, compiled = host["real"].shape[1], tracing.has_left_a_graph()
+    if compiled:  # or there would be a graph for each width
         width = getattr(config, "attention_chunk_size", None) or UNBOUNDED
+    # A window counts a hole in the mask, and a recurrence steps over it.
     keeps_holes = not by_layer and models.least_reach(config.to_dict()) < width
     keeps_holes = keeps_holes or any(map(table.is_recurrent, mixers))
     kept = _kept(config, host, keeps_holes, by_layer)
-    host["pads_reach"] = (whole or sides["left"]) and table.left_pads_matter(config, mixers)
+    has_left_pads = not host["real"][:, 0].all()
+    host["pads_reach"] = (whole or has_left_pads) and table.left_pads_matter(config, mixers)
     if host["pads_reach"]:  # a cache holds what the right pads leave too
         kept = kept[:, ::-1].cumsum(1)[:, ::-1] >= int(not whole)
     if not kept.any():
         return Padded()
-    tokens, embedding = (outer or call).batch.tokens, models.embedding_of(backbone)
-    is_plain = tokens.ndim != 2 or causes.is_a_plain_lookup(backbone, embedding)
-    shares = shares and causal and is_plain and host["source"] is None and not causes.unplaced(call)
-    # What runs before the layers may then have hooks, and treat equal rows differently.
+
+    has_ids, embedding = outer.batch.tokens.ndim == 2, models.embedding_of(backbone)
+    is_plain = not has_ids or causes.is_a_plain_lookup(backbone, embedding)
+    shares = shares and causal and is_plain and not crosses and not causes.unplaced(call)
+    # What runs before the layers may have hooks then, and treat equal rows differently.
     shares = shares and not (by_layer and causes.of_the_code(backbone, modules_in(backbone)[1:]))
     layout = _layout(call, outer, host, kept, shares, by_layer)
     count = len(layout.slots)
     # A batch with nothing to drop would need a graph of its own, and its source may have pads.
-    packs_anyway = tracing.has_left_a_graph() or not np.all(
-        host["source"] is None or host["source"]
-    )
+    packs_anyway = compiled or (crosses and not host["source"].all())
     if count < 2 or (count == kept.size and not packs_anyway):
         return Padded()
-    if fault := (not by_layer and models.fault(config, count)):
+    if not by_layer and (fault := models.fault(config, count)):
         return Padded(fault)
 
-    length = None if tracing.has_left_a_graph() else count
-    row = None if by_layer else PackedRow(layout.cuts(), length, width, layout.shares, keeps_holes)
-    rows = _rows(call, decoder, mixers, layout, host, by_layer, whole) if mixers else None
+    length = None if compiled else count
     checkpoints = any(x.__dict__.get("gradient_checkpointing") and x.training for x in modules)
-    decodes = causal or host["source"] is not None or getattr(config, "is_decoder", True)
-    may_cache = decodes and not (torch.is_grad_enabled() and checkpoints)
-    shown = np.where(host["shown"], layout.tokens, -1)
-    on_packed_ids = is_plain or batch.tokens.ndim == 3
-    for_the_head = host["scored"], host["columns"]
-    return Packing(backbone, layout, shown, row, rows, may_cache, on_packed_ids, *for_the_head)
+    return Packing(
+        backbone,
+        layout,
+        np.where(host["shown"], layout.tokens, -1),
+        None if by_layer else PackedRow(layout.cuts(), length, width, layout.shares, keeps_holes),
+        _rows(call, decoder, mixers, layout, host, by_layer, whole) if mixers else None,
+        may_cache=decodes and not (torch.is_grad_enabled() and checkpoints),
+        plain_embedding=is_plain or call.batch.tokens.ndim == 3,
+        scored=host["scored"],
+        columns=host["columns"],
+    )
+
+
+def _by_its_values(call: Call, host: Any, readers: Readers, makes_masks: bool) -> Padded | None:
+    """`makes_masks` says that the backbone is causal, and is not handed masks for its images."""
+    real, positions = host["real"], host["position_ids"]
+    if makes_masks and any(host[name].any() for name in inputs.TOKEN_TYPES if name in host):
+        return Padded("token_type_ids may mark tokens that are attended both ways")
+    has_images_axes = positions.shape[2] == 3
+    if call.batch.mask is None and not has_images_axes and (np.diff(positions[..., 0]) != 1).any():
+        return Padded()  # it has no padding, and its position ids may cut it into documents
+    has_pads = {"left": not real[:, 0].all(), "right": not real[:, -1].all()}
+    return Padded(_READS_PADS) if any(has_pads[side] for side in readers.sides) else None
 
 
 def _that_see_the_row(backbone: Any, decoder: Any, by_layer: bool) -> list[Any]:
@@ -167,7 +176,7 @@ def _kept(config: Any, host: dict[str, Any], keeps_holes: bool, by_layer: bool) 
 
 
 def _layout(
-    call: Call, outer: Any, host: dict[str, Any], kept: Marks, shares: bool, by_layer: bool
+    call: Call, outer: Call, host: dict[str, Any], kept: Marks, shares: bool, by_layer: bool
 ) -> Layout:
     real, starts, ids = host["real"], host["starts"], host["ids"]
     if shares and ids is not None and not starts[:, 1:].any():
@@ -177,8 +186,8 @@ def _layout(
         if not layout.shares:
             return layout
         # With dropout, each row needs its own draw.
-        if not causes.draws_at_random(outer or call, call.model.config.get_text_config()):
-            if outer is None or call.batch.tokens.ndim == 2:
+        if not causes.draws_at_random(outer, call.model.config.get_text_config()):
+            if outer is call or call.batch.tokens.ndim == 2:
                 return layout
             if (identities := media.identities(call, outer, ids)) is not None:
                 return lay_out(kept, real, starts, [*keys, identities], host["pads_reach"])

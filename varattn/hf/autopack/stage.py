@@ -41,11 +41,11 @@ def run(call: Call, proceed: Proceed) -> Any:
             _count(
                 call,
                 settings,
-                decision.decided or [(call.batch.real.numel(), Padded(decision.cause))],
+                decision.decided or [(_slots(call), Padded(decision.cause))],
             )
             return output
         if decision is not None:
-            _count(call, settings, [(call.batch.real.numel(), decision)])
+            _count(call, settings, [(_slots(call), decision)])
         if isinstance(decision, Packing) and decision.backbone is not model:
             return head.run(call, decision, proceed)
     if isinstance(decision, Packing) and _is_the_backbones(call):
@@ -62,6 +62,11 @@ def may_pack(call: Call) -> bool:
     settings = call.model.__dict__.get(AUTOPACK)
     decodes = thread.now.generating is not None or cache_in(call.given) is not None
     return settings is not None and settings.cause is None and not decodes
+
+
+def _slots(call: Call) -> int:
+    shape = call.batch.tokens.shape
+    return 0 if call.batch is NO_TEXT else shape[0] * shape[1]
 
 
 def _is_the_backbones(call: Call) -> bool:
@@ -111,7 +116,7 @@ def _decide_for(later: Later, call: Call) -> Decision:
         decision: Any = Padded(_CONTINUES)
     else:
         decision = _plan(call, call.model, later.readers, shares, later)
-    later.decided.append((call.batch.real.numel(), decision))
+    later.decided.append((_slots(call), decision))
     decodes = not models.has_a_source(later.call.model) or causes.source_of(call) is not None
     later.for_the_head = decision if decodes and isinstance(decision, Packing) else None
     return decision

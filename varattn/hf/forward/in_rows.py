@@ -9,7 +9,7 @@ from torch import Tensor
 
 from varattn import tracing
 from varattn.hf import MIXES, models
-from varattn.hf.autopack import backbone, cache
+from varattn.hf.autopack import cache
 from varattn.hf.autopack import stage as autopack
 from varattn.hf.autopack.decisions import Packing
 from varattn.hf.forward import pooling, refusals
@@ -106,5 +106,5 @@ def _as_a_dict(call: Call) -> Call:
 def _output(call: Call, kind: Any, results: dict[str, Any]) -> Any:
     if cache.is_wanted(call):
         refuse = functools.partial(refusals.refuse_to_continue, torch.tensor(True))
-        results |= backbone.with_cache(kind, refuse, cache_in(call.given))
+        results |= cache.as_a_result(kind, cache.deferred(refuse, cache_in(call.given)))
     return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()

@@ -147,22 +147,20 @@ def _stages(call: Call, proceed: Proceed) -> Any:
     if hasattr(call.model, RANKS) and thread.now.trial is None:
         return parallel.run(call, _prepared, proceed)
     settings = call.model.__dict__.get(AUTOPACK)
-    if not (
-        is_by_layer(settings) or models.has_chosen_varattn(call.model)
-    ):  # autopack only counts its passes
-        if (
-            settings is not None
-            and settings.cause
-            and call.outer is None
-            and not thread.now.generating
-        ):
-            refusals.refuse_if(read_batch(call.given).packed, settings.cause)
-        tokens = {name: call.given.get(name) for name in ("input_ids", "inputs_embeds")}
-        return autopack.run(call.changed(batch=read_batch(tokens)), proceed)
+    if not (is_by_layer(settings) or models.has_chosen_varattn(call.model)):
+        return _only_counted(call, settings, proceed)
     call = _prepared(call)
     with arguments.padded_noise(call):
         output = in_rows.run(call, proceed)
     return pooling.with_pooler_by_document(call, output)
+
+
+def _only_counted(call: Call, settings: Any, proceed: Proceed) -> Any:
+    """`autopack` cannot pack this model, or its attention was changed afterwards."""
+    if settings is not None and settings.cause and not (call.outer or thread.now.generating):
+        refusals.refuse_if(read_batch(call.given).packed, settings.cause)
+    tokens = {name: call.given.get(name) for name in ("input_ids", "inputs_embeds")}
+    return autopack.run(call.changed(batch=read_batch(tokens)), proceed)
 
 
 def _prepared(call: Call) -> Call:
@@ -193,4 +191,6 @@ def _is_part_of(outer: Call, model: Any, given: dict[str, Any]) -> bool:
     return same and models.holds(outer.model, model)
 
 
-only_inlined(call_module, _run, _stages, run_as, autopack.run, in_rows.run, parallel.run)
+only_inlined(
+    call_module, _run, _stages, _only_counted, run_as, autopack.run, in_rows.run, parallel.run
+)

@@ -115,7 +115,7 @@ class Cutter:
         parts = {"q": group.columns, "k": keys, "Q": square, "K": square}
         for axis, letter in zip(range(-1, -x.ndim - 1, -1), axes[::-1], strict=False):
             if letter in parts and x.shape[axis] > 1:
-                x = x[(..., parts[letter], *[slice(None)] * (-axis - 1))]
+                x = x.movedim(axis, 0)[parts[letter]].movedim(0, axis)
             elif letter == "b" and x.shape[axis] >= rows:
                 heads = x.shape[axis] // rows  # BLOOM's slopes have one axis for both
                 index = group.rows[:, None] * heads + np.arange(heads)

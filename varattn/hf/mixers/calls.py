@@ -80,7 +80,8 @@ def _run_layer(layer: Any, rows: Rows, names: Any, given: Any, run: Run) -> Any:
     """Its input and its output are padded. All else that it gets is only for its mixers."""
     assert rows.slots is not None
     assert rows.tokens is not None
-    if given[names[0]].shape[:2] != rows.tokens.shape:  # a hook replays it, already packed
+    tokens = rows.tokens
+    if given[names[0]].shape[:2] != tokens.shape:  # a hook replays it, already packed
         return run(given)
     by_token = (name for name in (names[0], *BY_TOKEN) if isinstance(given.get(name), Tensor))
     packed = {name: take(given[name].flatten(0, 1), rows.slots)[None] for name in by_token}
@@ -89,7 +90,7 @@ def _run_layer(layer: Any, rows: Rows, names: Any, given: Any, run: Run) -> Any:
 
     def padded(x: Any) -> Any:
         is_packed = isinstance(x, Tensor) and 2 < x.ndim <= axes and x.shape[:2] == rows.shape
-        return spread(x[0], rows.tokens) if is_packed else x
+        return spread(x[0], tokens) if is_packed else x
 
     return padded(output) if isinstance(output, Tensor) else type(output)(map(padded, output))
 

@@ -35,12 +35,13 @@ def grouped(paths: dict[int, Indices], call: float, source: Marks | None = None)
     cross-attention, and marks each document's keys.
     """
     # Each document's first slot and end, and then those of its source.
-    spans = {
+    spans: dict[int, tuple[int, ...]] = {
         row: (*_span(path >= 0), *((0, 0) if source is None else _span(source[row])))
         for row, path in paths.items()
     }
     groups: list[list[int]] = []
-    box, needed = (0, 0, 0, 0), 0
+    box: tuple[int, ...] = (0, 0, 0, 0)  # the span of the last group
+    needed = 0
     for row in sorted(spans, key=lambda row: -_size(spans[row])):
         wider = tuple(pick(x) for pick, *x in zip((min, max) * 2, box, spans[row], strict=True))
         needed += _size(spans[row])
@@ -48,7 +49,7 @@ def grouped(paths: dict[int, Indices], call: float, source: Marks | None = None)
             groups.append([])
             wider, needed = spans[row], _size(spans[row])
         groups[-1].append(row)
-        box = spans[groups[-1][0]] = wider
+        box = spans[groups[-1][0]] = wider  # a group's span is kept under its first row
 
     found = []
     for rows in groups:

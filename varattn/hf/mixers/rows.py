@@ -118,6 +118,6 @@ def rows_for(module: Any, x: Any) -> Rows | None:
 
 def keep_alive(rows: Rows, output: Any) -> None:
     """For as long as a backward pass can start from this output, or pass through it."""
-    first = output if isinstance(output, Tensor) else output[0]
+    first: Any = output if isinstance(output, Tensor) else output[0]
     if first.grad_fn is not None:
         first.grad_fn.metadata.setdefault(__name__, []).append(rows)
