@@ -172,13 +172,15 @@ def test_leaving_the_graph_and_going_back(fullgraph):
 def test_a_recomputation_knows_its_forward_pass(reentrant):
     def function(x):
         seen.append(internals.running_node_number())
+        if internals.running_backward_id() >= 0:
+            internals.after_this_backward(lambda: seen.append("ended"))
         return x.sin()
 
     seen, first = [], internals.next_node_number()
     out = checkpoint(function, torch.ones(2, requires_grad=True), use_reentrant=reentrant)
     nodes = range(first, internals.next_node_number())
     out.exp().sum().backward()
-    assert (seen[0], seen[1] in nodes) == (None, True)
+    assert (seen[0], seen[1] in nodes, seen[2]) == (None, True, "ended")
 
 
 def test_weights_that_each_call_gathers():

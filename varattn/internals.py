@@ -23,6 +23,7 @@ assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 next_node_number = torch._C._autograd._get_sequence_nr  # autograd counts the nodes of each thread
+running_backward_id = torch._C._current_graph_task_id  # a reentrant checkpoint starts another
 # Sets what compiles the Python frames that this thread enters, or None, and gives the earlier one.
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -96,6 +97,10 @@ def gathers_weights(modules: list[Any]) -> bool:
         hasattr(x, "_get_fsdp_state") or hasattr(x, "_fsdp_wrapped_module") for x in parts
     )
     return has_fsdp or any(hasattr(y, "ds_id") for x in parts for y in x._parameters.values())
+
+
+def after_this_backward(function: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def running_node_number() -> int | None:

@@ -69,6 +69,13 @@ class TestImages:
         models = autopacked(theirs), theirs
         assert_agree(*(torch.autograd.grad(model(**batch).loss, pixels) for model in models))
 
+    def test_pictures_with_the_same_patches_in_another_order(self):
+        theirs = eager("fuyu", tiny.IMAGE_TEXT).requires_grad_(False)
+        batch = batch_of(theirs, [TEXTS[0]] * 2, [0, 0])
+        patches = batch["pixel_values"].view(2, 4, -1)
+        patches[:] = patches[0, torch.tensor([[0, 1, 1, 0], [1, 0, 0, 1]])]
+        assert_agree(*([x(**batch).logits] for x in (autopacked(theirs), theirs)))
+
     def test_lora_with_checkpointing(self):
         settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         theirs = peft.get_peft_model(eager("qwen3_5", tiny.IMAGE_TEXT), settings).train()
@@ -116,6 +123,13 @@ class TestEncodersWithDecoders:
         theirs = eager("t5", tiny.SEQ2SEQ)
         batch = batch_of(theirs, TEXTS, [0, 1, 2, 3])
         assert_agree(after(autopacked(theirs)), after(theirs))
+
+    @pytest.mark.parametrize("kind", ["bart", "t5"])
+    def test_a_source_that_is_all_pads(self, kind):
+        theirs = eager(kind, tiny.SEQ2SEQ)
+        batch = labelled(theirs, [0, 1, 2, 3])
+        batch["attention_mask"][1] = 0
+        assert_agree(step(autopacked(theirs), batch), step(theirs, batch))
 
     def test_the_encoder_by_itself(self):
         theirs = eager("t5", tiny.SEQ2SEQ)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+import threading
 from unittest import mock
 
 import numpy as np
@@ -121,6 +122,38 @@ def test_a_label_that_a_left_pad_predicts_under_attention_that_is_not_ours():
     assert_agree(step(autopacked(theirs), batch), step(theirs, batch))
 
 
+LOOPS = {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "changes"),
+    [
+        ("minimax_m3_vl_text", tiny.CAUSAL, {"index_block_size": 4, "index_topk_blocks": 2}),
+        ("inkling2_loop_text", tiny.CAUSAL, LOOPS),
+        ("mistral_large4", tiny.IMAGE_TEXT, {}),
+    ],
+)
+def test_blocks_of_slots_loops_and_shared_keys(kind, family, changes):
+    config = tiny.tiny_config(kind, family, **changes)
+    if kind == "mistral_large4":
+        config.text_config.kv_source_layers = [0, 1, 0, 3]
+    theirs = tiny.tiny_model(config, "eager", family)
+    ours, batch = autopacked(theirs), with_labels(examples([61, 22, 20]), "left")
+    batch["attention_mask"][1, -3:], batch["labels"][1, -3:] = 0, -100
+    assert_agree(step(ours, batch), step(theirs, batch))
+    assert varattn.stats(ours).tokens < varattn.stats(ours).slots
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [("doge", {"is_moe": True}, "doge is not among"), ("recurrent_gemma", {}, "left pads reach")],
+)
+def test_options_that_stay_padded(kind, changes, cause):
+    theirs, batch = eager(kind, **changes), with_labels(ROWS, "left")
+    with pytest.warns(varattn.PerformanceWarning, match=cause):
+        assert_agree(step(autopacked(theirs), batch), step(theirs, batch))
+
+
 def test_a_model_with_its_own_attention_takes_a_packed_batch_under_autopack():
     theirs = eager("bloom")
     assert_agree(step(autopacked(theirs), flattened(ROWS)), alone(theirs))
@@ -184,6 +217,26 @@ class TestCheckpointing:
         with lost, pytest.raises((AssertionError, RuntimeError)):  # the control
             assert_agree(step(ours, flattened(ROWS)), want)
 
+    def test_one_reentrant_checkpoint_inside_another(self):
+        """Zamba2's hybrid layers each hold a layer that is checkpointed too."""
+        theirs, batch = eager("zamba2").train(), with_labels(ROWS)
+        ours = autopacked(theirs)
+        for model in (ours, theirs):
+            model.gradient_checkpointing_enable({"use_reentrant": True})
+        assert_agree(step(ours, batch), step(theirs, batch))
+
+    def test_passes_of_two_threads_that_cannot_be_told_apart_raise(self):
+        def forward(lengths):
+            losses.append(ours(**with_labels(examples(lengths))).loss)
+
+        ours, losses = autopacked(eager("lfm2")).train(), []
+        ours.gradient_checkpointing_enable({"use_reentrant": True})
+        for lengths in ([30, 10], [10, 30]):
+            (worker := threading.Thread(target=forward, args=[lengths])).start()
+            worker.join()
+        with pytest.raises(RuntimeError, match="on one thread"):
+            losses[0].backward()
+
     def test_rows_that_are_lost_raise(self):
         ours, seen = on_varattn(eager("lfm2")).train(), []
         ours.gradient_checkpointing_enable({"use_reentrant": True})
@@ -208,6 +261,16 @@ class TestCaches:
     def test_it_is_the_padded_models(self, kind, how):
         theirs = eager(kind)
         assert_agree(self.after(autopacked(theirs), **how), self.after(theirs, **how))
+
+    def test_one_whose_filling_was_interrupted_is_whole(self):
+        cache = cache_in(autopacked(eager("llama"))(**padded(ROWS)))
+        third_fails = mock.Mock(side_effect=[None, None, KeyboardInterrupt])
+        with (
+            mock.patch.object(transformers.Cache, "update", third_fails),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            len(cache)
+        assert [layer.get_seq_length() for layer in cache.layers] == [29] * 4
 
     def test_one_that_is_first_used_after_a_change_raises(self):
         ours = autopacked(eager("lfm2"))

@@ -29,6 +29,7 @@ from varattn.hf import models
 from varattn.hf.attention import layer
 from varattn.hf.autopack.cache import ARGUMENT
 from varattn.hf.forward.batch import cache_in
+from varattn.hf.mixers import groups
 
 OK, DENSE, REFUSED = "ok", "dense", "refused"
 UNUSED, AS_SDPA, LEFT_PADDED = "unused", "as sdpa", "padded"
@@ -57,6 +58,7 @@ def check_quietly(job: tuple[str, str], trusted: frozenset[str]) -> Result:
         return check_type(*job)
 
 
+@mock.patch.object(groups, "cost_of_a_call", mock.Mock(return_value=3))  # so that there are several
 def check_type(kind: str, family: str = CAUSAL) -> Result:
     runs = _RUNS[family]
     try:

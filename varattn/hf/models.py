@@ -218,7 +218,9 @@ def is_checked(config: Any) -> bool:
 
 
 def packs_by_layer(config: Any) -> bool:
-    return config.model_type in mixers.BY_LAYER
+    # Doge's experts take a token's routing from other slots.
+    has_doges_experts = config.model_type == "doge" and config.is_moe
+    return config.model_type in mixers.BY_LAYER and not has_doges_experts
 
 
 def packs_by_layer_alone(model: Any) -> bool:

@@ -76,7 +76,8 @@ def _on_one_row(call: Call, packing: Packing, proceed: Proceed) -> Any:
 def _recorded_cache(call: Call, recorder: cache.Recorder, packing: Packing) -> Any:
     given, config, tokens = cache_in(call.given), call.model.config, packing.tokens
     if cache.is_asked_for(call):
-        return recorder.fill(DynamicCache(config=config) if given is None else given, tokens)
+        own = DynamicCache(config=config) if given is None else given
+        return recorder.fill(own, tokens, once=True)
     return cache.deferred(lambda: recorder.fill(DynamicCache(config=config), tokens), given)
 
 

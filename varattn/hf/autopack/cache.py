@@ -72,11 +72,12 @@ class Recorder(DynamicCache):
         self._states[layer_idx] = keys, values
         return keys, values
 
-    def fill(self, cache: Any, tokens: Indices) -> Any:
-        """`tokens` (B, T) has each slot's packed token."""
+    def fill(self, cache: Any, tokens: Indices, once: bool = False) -> Any:
+        """`tokens` (B, T) has each slot's packed token. With `once`, it frees them as it goes."""
+        waiting = self._states if once else dict(self._states)
         with torch.set_grad_enabled(self._with_gradients):
-            for layer in sorted(self._states):
-                states = (spread(x[0].transpose(0, 1), tokens) for x in self._states.pop(layer))
+            for layer in sorted(waiting):
+                states = (spread(x[0].transpose(0, 1), tokens) for x in waiting.pop(layer))
                 cache.update(*(x.transpose(1, 2) for x in states), layer)
         return cache
 

@@ -10,7 +10,7 @@ from varattn.backends.forest import Indices
 from varattn.hf.activations import tensors_in
 from varattn.hf.autopack import causes, inputs
 from varattn.hf.forward.call import Call
-from varattn.hf.rows import as_arrays
+from varattn.hf.rows import as_arrays, to_device
 from varattn.internals import modules_in
 
 _MEDIA = ("image", "video", "audio")  # in the names of a config's placeholder tokens
@@ -21,8 +21,7 @@ def identities(call: Call, outer: Call, ids: Indices) -> Indices | None:
 
     `outer` is the call that merged them. None if equal inputs may need different gradients.
     """
-    given = (x for name, x in outer.given.items() if name != "mm_encoder_outputs")
-    watched = any(x.requires_grad for _, x in tensors_in(list(given)))
+    watched = any(x.requires_grad for _, x in tensors_in(outer.given))
     if watched or causes.hook_in(modules_in(outer.model)) or call.batch.tokens.ndim != 3:
         return None
     patterns = [mask.pattern for mask in inputs.ready_masks(call) if mask and mask.pattern]
@@ -35,10 +34,10 @@ def identities(call: Call, outer: Call, ids: Indices) -> Indices | None:
         return None
     for numbers in host.values():
         is_media |= numbers[:, : ids.shape[1]] >= 0
-    # Each slot of a run gets the sum of its hashes, weighted by their order.
+    # Each slot of a run gets the sum of its hashes, each with a factor for its place.
     follows = np.pad(is_media[:, 1:] & is_media[:, :-1], ((0, 0), (1, 0))).flatten()
     firsts, run = np.flatnonzero(~follows), np.cumsum(~follows) - 1
-    weights = 2 * (np.arange(ids.size) - firsts[run]) + 1
+    weights = _factors(ids.shape[1], 1)[np.arange(ids.size) - firsts[run]]
     return np.add.reduceat(hashes.flatten() * weights, firsts)[run].reshape(ids.shape)
 
 
@@ -47,9 +46,12 @@ def _placeholders(config: Any) -> list[int]:
     return [x for name in names if isinstance(x := getattr(config, name), int)]
 
 
+def _factors(count: int, seed: int) -> Indices:
+    return np.random.default_rng(seed).integers(2**63, size=count) | 1
+
+
 def _hashes(vectors: Tensor) -> Tensor:
     """64 bits for each slot's vector. One row at a time keeps the integers small in memory."""
     bits = vectors.detach().contiguous().view(torch.int16)
-    factors = torch.from_numpy(np.random.default_rng(0).integers(2**63, size=bits.shape[2]) | 1)
-    factors = factors.to(bits.device)
+    factors = to_device(_factors(bits.shape[2], 0), bits.device)
     return torch.stack([(row * factors).sum(1) for row in bits])

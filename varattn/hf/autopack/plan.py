@@ -60,6 +60,8 @@ def plan(
         kept = kept[:, ::-1].cumsum(1)[:, ::-1] >= int(not whole)
     if not kept.any():
         return Padded()
+    if has_left_pads and config.model_type in table.MASK_NO_PADS and not _gives_zeros(config):
+        return Padded('under eager attention its left pads reach real tokens; load it with "sdpa"')
 
     has_ids, embedding = outer.batch.tokens.ndim == 2, models.embedding_of(backbone)
     is_plain = not has_ids or causes.is_a_plain_lookup(backbone, embedding)
@@ -134,6 +136,8 @@ def _read(
     predicts = causal or getattr(backbone.config, "is_decoder", False)
     if predicts and not pools and not thread.now.generating:
         shown = shown | pad(real, (-1, 1))  # a loss outside the model reads the slot before a token
+    if source is None and models.has_a_source(with_ids.model):
+        shown = shown | ~real.any(1, keepdim=True)  # a decoder attends to all of an empty source
     if getattr(backbone, "pooler", None) is not None or (pools and not causal):
         shown = shown | (slot == 0)
     if pools and ids is not None and pad_id is not None:
@@ -168,11 +172,15 @@ def _kept(config: Any, host: dict[str, Any], keeps_holes: bool, by_layer: bool) 
         kept.flat[host["position_ids"].max(2).argmax()] = True
     if keeps_holes:
         kept = (kept.cumsum(1) > 0) & (kept[:, ::-1].cumsum(1)[:, ::-1] > 0)
-    gives_zeros = config._attn_implementation in (NAME, "sdpa")
-    if by_layer and (not gives_zeros or config.model_type in table.COMPUTE_ON_MASKS):
-        # Under eager attention a token that sees no key attends to every slot of its row.
+    if by_layer and not _gives_zeros(config):
         kept[(host["scored"] & (host["real"].cumsum(1) == 0)).any(1)] = True
     return kept
+
+
+def _gives_zeros(config: Any) -> bool:
+    """For a token that sees no key. Under eager attention it attends to every slot of its row."""
+    is_fused = config._attn_implementation in (NAME, "sdpa")
+    return is_fused and config.model_type not in table.COMPUTE_ON_MASKS
 
 
 def _layout(

@@ -58,7 +58,7 @@ def _noted(call: Call, proceed: Proceed) -> Any:
     """A pass with no rows. Inside autopack's own pass, this has nothing to do."""
     if isinstance(call.packing, Packing):
         return proceed(call)
-    with running(table.mixers_in(call.model, attention_too=True), None):
+    with running(table.mixers_in(call.model, attention_too=True), call.batch.real.shape, None):
         return tracing.inside_the_graph(proceed, call)
 
 

@@ -1,6 +1,7 @@
 """Cuts a mixer's arguments into those of each group of rows, and joins the groups' results."""
 
 import dataclasses
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from varattn.hf.mixers.groups import Group, Grouping
 from varattn.hf.rows import Marks, take, to_device
 
 # A layer's own code reads these, and its first argument, so they are packed with it.
-BY_TOKEN = (
+FOR_THE_LAYER = (
     *("block_states", "input_ids", "original_hidden_states", "ple_input_ids", "query_states"),
-    *("prev_router_hidden_states", "prev_topk_indices"),
+    *("messages", "prev_router_hidden_states", "prev_topk_indices"),
 )
 SOURCES = ("encoder_hidden_states", "key_value_states")
 _MASKS = ("attention_mask", "conv_mask", "encoder_attention_mask", "mask")
@@ -33,6 +34,7 @@ _AXES = {
     **dict.fromkeys(("attn_prompt", "rel_embeddings"), ""),
 }
 _MASK_AXES = {2: "bk", 3: "bqk", 4: "b.qk"}
+_UNKNOWN = "varattn cannot cut this model's {} into rows; pad the batch, and turn autopack off"
 
 
 @dataclasses.dataclass
@@ -48,6 +50,9 @@ class Cutter:
     def each(self, name: str, x: Any) -> list[Any]:
         """The argument, for each group."""
         groups = self.grouping.groups
+        if name == "shared_kv_states" and x is not None and len(groups) > 1:
+            # A layer leaves its keys there for later ones, so each group needs a store of its own.
+            return [x.setdefault(f"group {n}", type(x)()) for n in range(len(groups))]
         if type(x) in (tuple, list) and x:
             return list(map(type(x), zip(*(self.each(name, y) for y in x), strict=True)))
         if type(x) is dict and x:
@@ -56,6 +61,8 @@ class Cutter:
         if name in (*BOUNDARY_KEYWORDS, "cache_position"):
             return [None] * len(groups)
         if not isinstance(x, (Tensor, Mask)):
+            if isinstance(x, MutableMapping) and name in self.named and len(groups) > 1:
+                raise NotImplementedError(_UNKNOWN.format(name))
             return [x] * len(groups)
         if self.batch is None and name in _MASKS:
             return [self._mask_of_rows(x, group) for group in groups]
@@ -70,7 +77,7 @@ class Cutter:
         if x.shape[1:2] == self.slots[1:] and len(x) in (1, self.slots[0]):
             return _gathered(x.expand(*self.slots, *x.shape[2:]), [y.tokens for y in groups])
         if name in self.named:
-            raise NotImplementedError(f"varattn cannot cut this model's {name} into rows; pad it")
+            raise NotImplementedError(_UNKNOWN.format(name))
         return [x] * len(groups)
 
     def _mask_of_rows(self, x: Any, group: Group) -> Tensor:
@@ -83,6 +90,10 @@ class Cutter:
 
     def _cropped_mask(self, x: Any, group: Group) -> Any:
         if (mask := mask_in(x)) is None:
+            # An indexer's mask has one more entry than there are slots.
+            counts = self.batch is not None and x.shape[1:] == (self.batch[1] + 1,)
+            if counts and group.keys is group.columns and group.keys.stop:
+                group = group._replace(keys=slice(group.keys.start, group.keys.stop + 1))
             return self._cropped(x, _MASK_AXES[x.ndim], group)
         if id(group) not in mask.plans:  # the layers share it, and so its plan
             mask.plans[id(group)] = group, self._cropped_description(mask, group)
@@ -108,9 +119,7 @@ class Cutter:
 
     def _cropped(self, x: Tensor, axes: str, group: Group) -> Tensor:
         assert self.batch is not None
-        (rows, width), keys = self.batch, group.keys
-        if keys is group.columns and keys.stop and x.shape[-1] == width + 1:  # an indexer's mask
-            keys = slice(keys.start, keys.stop + 1)
+        rows, keys = self.batch[0], group.keys
         square = slice(None) if keys.stop is None else slice(-group.tokens.shape[1], None)
         parts = {"q": group.columns, "k": keys, "Q": square, "K": square}
         for axis, letter in zip(range(-1, -x.ndim - 1, -1), axes[::-1], strict=False):

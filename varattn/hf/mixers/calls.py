@@ -16,7 +16,7 @@ from varattn.hf import MIXES
 from varattn.hf.activations import without_own_hooks
 from varattn.hf.forward.documents import CU, SEQ_IDX
 from varattn.hf.mixers import table
-from varattn.hf.mixers.arguments import BY_TOKEN, SOURCES, Cutter
+from varattn.hf.mixers.arguments import FOR_THE_LAYER, SOURCES, Cutter
 from varattn.hf.mixers.rows import Rows, keep_alive, rows_for, running
 from varattn.hf.patches import around_method
 from varattn.hf.rows import spread, take, to_device
@@ -32,7 +32,7 @@ def in_rows(backbone: Any, rows: Rows) -> Iterator[None]:
         _patch(table.upstream_class(module))
         module.__dict__[MIXES] = True
     backbone.__dict__[MIXES] = True
-    with running(rows.mixers, rows):
+    with running(rows.mixers, rows.shape, rows):
         yield
 
 
@@ -62,7 +62,7 @@ def _dispatch(function: Any, module: Any, args: Any, kwargs: Any) -> Any:
         keywords = {name: x for name, x in arguments.items() if name not in keys}
         return function(*(arguments[name] for name in keys), **keywords)
 
-    rows = rows_for(module, given.get(names[0]))
+    rows = rows_for(module, given[names[0]])
     if rows is None:
         return tracing.inside_the_graph(function, *args, **kwargs)
     output = (_mix if module in rows.mixers else _run_layer)(module, rows, names, given, run)
@@ -83,7 +83,7 @@ def _run_layer(layer: Any, rows: Rows, names: Any, given: Any, run: Run) -> Any:
     tokens = rows.tokens
     if given[names[0]].shape[:2] != tokens.shape:  # a hook replays it, already packed
         return run(given)
-    by_token = (name for name in (names[0], *BY_TOKEN) if isinstance(given.get(name), Tensor))
+    by_token = (name for name in (names[0], *FOR_THE_LAYER) if isinstance(given.get(name), Tensor))
     packed = {name: take(given[name].flatten(0, 1), rows.slots)[None] for name in by_token}
     tracing.let_vary(packed.values(), len(rows.slots))
     output, axes = tracing.inside_the_graph(run, given | packed), packed[names[0]].ndim
@@ -140,7 +140,7 @@ def _keeps_documents_apart(mixer: Any, like: Tensor) -> bool:
     noise = torch.randn(2, 32, *like.shape[2:], generator=torch.Generator(), device="cpu").to(like)
     noise[1, 16:] = noise[0, 16:]
     try:
-        with torch.no_grad(), without_own_hooks(mixer), running([mixer], None):
+        with torch.no_grad(), without_own_hooks(mixer), running([mixer], (), None):
             for keywords in (_boundaries([16, 16], like.device), {}):
                 for row in noise:
                     with torch.random.fork_rng(gpus):  # dropout then draws alike

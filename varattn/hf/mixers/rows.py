@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from varattn.hf.mixers.groups import Group, Grouping
 from varattn.hf.rows import Marks
 
 _LOST = (
-    "varattn cannot tell which batch this recomputed layer belongs to; checkpoint with "
-    "use_reentrant=False"
+    "varattn cannot tell which batch this recomputed layer belongs to; run the forward passes "
+    "on one thread, and keep their outputs until the backward pass"
 )
 
 
@@ -66,54 +66,67 @@ class Rows:
         return groups.grouped(self.paths, cost, source)
 
 
-@dataclasses.dataclass
-class _Pass:
+class _Pass(NamedTuple):
     """What is remembered of a pass with gradients. Only its graph keeps its rows alive."""
 
     modules: frozenset[int]  # by their ids
+    shapes: tuple[Any, ...]  # the first two axes of their inputs
     rows: Any  # a weak reference, or None if it had none
-    nodes: range = range(0)  # the numbers that autograd gave the nodes of its graph
+    nodes: range  # the numbers that autograd gave the nodes of its graph
 
 
 _passes = collections.deque[_Pass](maxlen=1024)
+# For each module that a running backward pass has recomputed: that pass's id, and the rows.
+_recomputed: Any = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def running(mixers: list[Any], rows: Rows | None) -> Iterator[None]:
+def running(mixers: list[Any], shape: tuple[int, ...], rows: Rows | None) -> Iterator[None]:
     """Around a backbone's forward. A pass with no rows is noted too, to tell it from the others."""
-    modules = frozenset(map(id, mixers + (rows.layers if rows else [])))
+    modules = mixers + (rows.layers if rows else [])
+    for module in modules if _recomputed else ():
+        _recomputed.pop(module, None)  # in case an exception ended that backward pass
     now, before, first = thread.now, thread.now.rows, internals.next_node_number()
+    ids = frozenset(map(id, modules))
     try:
-        now.rows = rows, modules
+        now.rows = rows, ids
         yield
     finally:
         now.rows = before
         if torch.is_grad_enabled():
+            shapes = (shape,) if rows is None or rows.tokens is None else (shape, rows.tokens.shape)
             nodes = range(first, internals.next_node_number())
-            _passes.appendleft(_Pass(modules, rows and weakref.ref(rows), nodes))
+            _passes.appendleft(_Pass(ids, shapes, rows and weakref.ref(rows), nodes))
 
 
-def rows_for(module: Any, x: Any) -> Rows | None:
-    """Those of the running pass, or of the pass whose backward is now recomputing this module.
-
-    Checkpointing comes from many libraries, and none hands a mixer anything but its arguments. But
-    all recompute from inside a node of the pass's graph, and autograd numbers its nodes in order.
-    """
+def rows_for(module: Any, x: Tensor) -> Rows | None:
+    """Those of the running pass, or of the pass whose backward is now recomputing this module."""
     if thread.now.rows is not None and id(module) in thread.now.rows[1]:
         return thread.now.rows[0]
     if (node := internals.running_node_number()) is None:
         return None
-    passes = [y for y in _passes.copy() if id(module) in y.modules]
-    own = next((y for y in passes if node in y.nodes), None)
-    if own is None:  # the model is no longer ours, or a checkpoint lies inside a reentrant one
-        others = (y.rows() for y in passes if y.rows is not None)
-        if any(y is not None and module in y.mixers and y.shape == x.shape[:2] for y in others):
-            raise RuntimeError(_LOST)
-    if own is None or own.rows is None:
-        return None
-    if (rows := own.rows()) is None:
-        raise RuntimeError(_LOST)
+    backward = internals.running_backward_id()
+    outer, rows = _recomputed.get(module, (backward, None))
+    if outer == backward:  # otherwise this checkpoint lies inside a reentrant one
+        rows = _of_the_pass_that_made(node, module, tuple(x.shape[:2]))
+        _recomputed[module] = backward, rows
+        internals.after_this_backward(lambda: _recomputed.pop(module, None))
     return rows
+
+
+def _of_the_pass_that_made(node: int, module: Any, shape: tuple[int, ...]) -> Rows | None:
+    """Many libraries checkpoint, and none hands a mixer anything but its arguments.
+
+    But all recompute from inside a node of the pass's graph, and each thread numbers its nodes.
+    """
+    alike = [x for x in _passes.copy() if id(module) in x.modules and shape in x.shapes]
+    own = [x for x in alike if node in x.nodes]
+    found = {x.rows and x.rows() for x in own if x.rows is None or x.rows()}
+    if len(found) == 1:
+        return found.pop()
+    if own or any(x.rows and x.rows() and module in x.rows().mixers for x in alike):
+        raise RuntimeError(_LOST)
+    return None  # the pass was not ours
 
 
 def keep_alive(rows: Rows, output: Any) -> None:

@@ -55,8 +55,11 @@ BY_LAYER = CAUSAL | _ENCODERS_OR_BOTH
 
 COMPUTE_ON_MASKS = _types("deepseek_v4 doge") - TOO_OLD
 # Their left pads reach real tokens, or their attention counts positions from a row's first slot.
-_KEEP_LEFT_PADS = _types("inkling_text llama4_text qwen4_exp_text recurrent_gemma")
-KEEP_STATE_IN_LAYERS = _types("recurrent_gemma")
+_KEEP_LEFT_PADS = _types(
+    "inkling_text llama4_text minimax_m3_vl_text qwen4_exp_text recurrent_gemma"
+)
+# Their recurrence reads the pads, and keeps its state in the layers and not in a cache.
+MASK_NO_PADS = KEEP_STATE_IN_LAYERS = _types("recurrent_gemma")
 
 
 def mixers_in(model: Any, attention_too: bool = False) -> list[Any]:
