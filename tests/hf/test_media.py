@@ -7,7 +7,7 @@ import torch
 import varattn
 from tests.hf.agreement import assert_agree, autopacked, eager, flops, step, with_gradients
 from tests.models import examples
-from tools.model_matrix import tiny
+from tools.model_matrix import checks, tiny
 from tools.model_matrix.media import batch_of
 from varattn.hf.autopack.cache import ARGUMENT
 from varattn.hf.forward.batch import cache_in
@@ -55,6 +55,10 @@ class TestImages:
         ours, batch = autopacked(theirs), labelled(theirs, [0, 0, 1, 2])
         assert_agree(step(ours, batch), step(theirs, batch))
         assert tokens_computed(ours, batch) < batch["attention_mask"].sum()
+
+    @pytest.mark.parametrize("kind", ["qwen2_audio", "vibevoice"])
+    def test_a_batch_with_no_sound(self, kind):
+        assert checks.check_type(kind, tiny.AUDIO_TEXT).verdicts["text, autopack"] == checks.OK
 
     def test_a_projector_that_starts_at_zero_gets_each_pictures_gradient(self):
         theirs = eager("llava", tiny.IMAGE_TEXT)

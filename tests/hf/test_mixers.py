@@ -159,6 +159,18 @@ def test_a_model_with_its_own_attention_takes_a_packed_batch_under_autopack():
     assert_agree(step(autopacked(theirs), flattened(ROWS)), alone(theirs))
 
 
+def test_a_classifier_that_reads_a_left_pad():
+    config, batch = tiny.tiny_config("deberta-v2", tiny.MASKED), padded(ROWS, "left")
+    config.initializer_range, config.pooler_hidden_size = 0.2, config.hidden_size
+    theirs = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    assert_agree(*([model(**batch).logits] for model in (autopacked(theirs), theirs)))
+
+
+def test_switching_a_model_with_its_own_attention_raises():
+    with pytest.raises(NotImplementedError, match=r"code of its own.*varattn\.autopack"):
+        on_varattn(eager("bloom"))
+
+
 def test_what_autopack_cannot_pack_raises_when_it_comes_packed():
     with pytest.warns(varattn.PerformanceWarning, match="rwkv is not among"):
         ours = autopacked(eager("rwkv"))
@@ -261,6 +273,13 @@ class TestCaches:
     def test_it_is_the_padded_models(self, kind, how):
         theirs = eager(kind)
         assert_agree(self.after(autopacked(theirs), **how), self.after(theirs, **how))
+
+    @torch.no_grad()
+    def test_it_is_of_the_batch_as_it_was(self):
+        theirs, batch = eager("qwen3_5_text"), padded(ROWS, "left")
+        got, want = (cache_in(model(**batch)) for model in (autopacked(theirs), theirs))
+        batch["input_ids"][:, -1] = 9
+        assert_agree([got.layers[3].values[:, :, -1]], [want.layers[3].values[:, :, -1]])
 
     def test_one_whose_filling_was_interrupted_is_whole(self):
         cache = cache_in(autopacked(eager("llama"))(**padded(ROWS)))

@@ -216,6 +216,7 @@ def _autopack(model: Any, ours: bool) -> Tensor:
         output.logits[real],
         hidden[..., real, :] if hidden.shape[1] != _WIDTH else hidden[real],
     ]
+    results += [output.last_hidden_state[real]] if "last_hidden_state" in output else []
     if (cache := cache_in(output)) is not None:
         step = {"attention_mask": torch.cat([real, real[:, :1] | True], 1), ARGUMENT: cache}
         with torch.no_grad():
@@ -303,6 +304,6 @@ _RUNS: dict[str, dict[str, Run]] = {
     CAUSAL: _OF_TEXT,
     MASKED: {name: _OF_TEXT[name] for name in CHECKS[:4]},
     IMAGE_TEXT: _WITH_MEDIA | {"text, packed": _packed, "text, autopack": _autopack},
-    AUDIO_TEXT: _WITH_MEDIA,
+    AUDIO_TEXT: _WITH_MEDIA | {"text, autopack": _autopack},
     SEQ2SEQ: {name: _WITH_MEDIA[name] for name in ("padded", "autopack", "generating")},
 }

@@ -21,7 +21,7 @@ _COLUMNS = {
     "Autopack": "Under `autopack`, the logits, the loss and the gradients, on rows with a shared "
     "prefix and pads. For text alone, also a hole, the hidden states and a step from the cache.",
     "Prefill": "Under `autopack`, each step of `generate`, from prompts of which some are equal.",
-    "Text": "The other columns of its table have an image in every row. These have none.",
+    "Text": "The other columns of its table have an image or a sound in every row. These do not.",
 }
 _MEANINGS = {
     checks.OK: "Matches eager. Under Plain, Padded and Generating, that is on varattn's kernels. "

@@ -52,6 +52,7 @@ _OWN_ATTENTION = (
     "unlimited_ocr_sam_vision_model",
 )
 _UNSHIFTED_LABELS = ("whisper",)  # in other models that generate, a token predicts the next label
+_MASK_THEIR_LOSS = ("granite_speech", "granite_speech_plus", "qwen2_audio")  # by attention_mask
 _COUNT_REAL_TOKENS = ("opt",)  # for their default positions, where most count slots
 _COUNT_FROM_ONE = ("paligemma",)
 MARK_A_PREFIX = ("hrm_text", "paligemma")  # their token_type_ids say what is attended both ways
@@ -199,6 +200,7 @@ def has_a_source(model: Any) -> bool:
 def has_the_usual_loss(model: Any) -> bool:
     """Whether its loss is transformers' cross-entropy of each token, and nothing else's."""
     usual = has_upstream_forward(type(model)) and has_a_token_head(model)
+    usual = usual and model.config.model_type not in _MASK_THEIR_LOSS
     return usual and user_code.passes_on(model.loss_function)
 
 

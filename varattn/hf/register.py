@@ -79,13 +79,24 @@ def _check_choice(theirs: Any, model: Any, *args: Any, **kwargs: Any) -> str:
     """transformers calls this when a model is built or switched, and has no hook for either."""
     choice = theirs(model, *args, **kwargs)
     if choice == NAME:
-        if models.has_own_attention(model):
-            raise NotImplementedError(
-                f"{type(model).__name__} has attention code of its own and would never call "
-                'varattn; use attn_implementation="eager" for it'
-            )
+        _refuse_own_attention(model)
         choose(model)
     return choice
+
+
+def _check_switch(theirs: Any, model: Any, attn_implementation: Any, *args: Any, **how: Any) -> Any:
+    """For such a model transformers would only log a line, and keep the attention that it has."""
+    if attn_implementation == NAME:
+        _refuse_own_attention(models.text_model_in(model))
+    return theirs(model, attn_implementation, *args, **how)
+
+
+def _refuse_own_attention(model: Any) -> None:
+    if models.has_own_attention(model):
+        raise NotImplementedError(
+            f"{type(model).__name__} has attention code of its own and would never call varattn; "
+            'use attn_implementation="eager" for it, and varattn.autopack to drop its pads'
+        )
 
 
 def _set_by_hand(config: Any, name: Any) -> None:
@@ -119,6 +130,7 @@ def _patch_server(module: Any) -> None:
 AttentionInterface.register(NAME, attention)
 masking_utils.AttentionMaskInterface.register(NAME, describe_mask)
 around_method(PreTrainedModel, "get_correct_attn_implementation", _check_choice)
+around_method(PreTrainedModel, "set_attn_implementation", _check_switch)
 _setting = transformers.PreTrainedConfig._attn_implementation
 transformers.PreTrainedConfig._attn_implementation = _setting.setter(_set_by_hand)
 _varattn_hook.when_loaded("transformers.cli.serving.model_manager", "ModelManager", _patch_server)

@@ -97,7 +97,9 @@ def _by_a_padded_pass(
     sample = tokens[:: max(1, len(tokens) // 64)]  # by which to tell that the model is the same
     slots, before = packing.layout.slots[sample], take(packed[0].detach(), sample).float()
     dtype, mixed = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    changes = cache.without(call) | {"use_cache": True, "return_dict": True}
+    # The caller may write its next batch into the same tensors.
+    copies = {name: x.clone() for name, x in call.given.items() if type(x) is Tensor}
+    changes = copies | cache.without(call) | {"use_cache": True, "return_dict": True}
     again = functools.partial(proceed, call.changed(changes, packing=Padded()))
     with_gradients = torch.is_grad_enabled()
     tolerance = 1e-3 if packed.dtype == torch.float32 and not mixed else 5e-2

@@ -129,11 +129,9 @@ def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> A
         output = proceed(call.changed(changes, packing=packing._replace(head_slots=slots)))
 
     # A head may score only the labelled slots, and then its logits have no axis for the rows.
-    names, shape, filler = ["logits"], (1, len(slots)), None
-    if _is_fused(call):
-        names, shape, filler = list(output), (1, len(rows)), 0
+    shape, filler = ((1, len(rows)), 0) if _is_fused(call) else ((1, len(slots)), None)
     places = np.where(marks, marks.cumsum().reshape(marks.shape) - 1, -1)
-    by_slot = (name for name in names if getattr(output[name], "shape", ())[:2] == shape)
+    by_slot = (name for name in output if getattr(output[name], "shape", ())[:2] == shape)
     padded = {name: spread(output[name][0], places, pad=filler) for name in by_slot}
     return type(output)(**{**output, **{n: unwatched(output[n], x) for n, x in padded.items()}})
 

@@ -39,9 +39,10 @@ def plan(
     unfound = None if mixers else models.mixing_layers(config)
     if cause := unfound or causes.of_the_code(backbone, modules):
         return Padded(cause)
-    causal = models.is_causal(modules, config) and call.setting("is_causal") is not False
+    attention = [x for mixer in mixers for x in modules_in(mixer)] if by_layer else modules
+    causal = models.is_causal(attention, config) and call.setting("is_causal") is not False
     crosses = call.given.get("encoder_hidden_states") is not None
-    decodes = causal or crosses or getattr(config, "is_decoder", not by_layer)
+    decodes = causal or crosses or getattr(config, "is_decoder", True)
     whole = by_layer and decodes and cache.is_asked_for(call)
     host = _read(call, backbone, outer, readers.head, causal, whole)
     if padded := _by_its_values(call, host, readers, causal and later is None):
@@ -133,9 +134,6 @@ def _read(
     columns = next((x for x in kept if x is not None), 0)
     # The slots whose results someone may read, masked or not.
     shown, pools = real | scored, head is Head.PER_ROW
-    predicts = causal or getattr(backbone.config, "is_decoder", False)
-    if predicts and not pools and not thread.now.generating:
-        shown = shown | pad(real, (-1, 1))  # a loss outside the model reads the slot before a token
     if source is None and models.has_a_source(with_ids.model):
         shown = shown | ~real.any(1, keepdim=True)  # a decoder attends to all of an empty source
     if getattr(backbone, "pooler", None) is not None or (pools and not causal):
@@ -144,9 +142,20 @@ def _read(
         shown = shown | (slot == (slot * (ids != pad_id)).amax(1, keepdim=True))
     elif pools or (isinstance(columns, int) and columns == 1) or thread.now.generating:
         shown = shown | (slot == slot[-1])
+    reads_a_pad = (shown & ~real).any(1)
+    predicts = causal or getattr(backbone.config, "is_decoder", False)
+    if predicts and not pools and not thread.now.generating:
+        shown = shown | pad(real, (-1, 1))  # a loss outside the model reads the slot before a token
     starts = real & False if call.batch.documents is None else call.batch.firsts()
-    read = {"shown": shown, "real": real, "scored": scored, "ids": ids, "starts": starts}
-    host = as_arrays(**read, source=source, columns=columns, **inputs.by_slot(call, backbone))
+    read: dict[str, Any] = {
+        "shown": shown,
+        "real": real,
+        "scored": scored,
+        "ids": ids,
+        "starts": starts,
+    }
+    read |= {"reads_a_pad": reads_a_pad, "source": source, "columns": columns}
+    host = as_arrays(**read, **inputs.by_slot(call, backbone))
     is_a_count = np.ndim(host["columns"]) == 0
     return host | ({"columns": slice(-int(host["columns"]), None)} if is_a_count else {})
 
@@ -173,7 +182,7 @@ def _kept(config: Any, host: dict[str, Any], keeps_holes: bool, by_layer: bool) 
     if keeps_holes:
         kept = (kept.cumsum(1) > 0) & (kept[:, ::-1].cumsum(1)[:, ::-1] > 0)
     if by_layer and not _gives_zeros(config):
-        kept[(host["scored"] & (host["real"].cumsum(1) == 0)).any(1)] = True
+        kept[host["reads_a_pad"]] = True  # as that pad may see no key
     return kept
 
 
