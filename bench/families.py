@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import varattn
@@ -180,7 +181,8 @@ def _work(rows: Rows, steps: int) -> bool:
     """The matmul FLOPs of tiny models' forward passes, over those of each example alone."""
 
     def flops(model: Any, batches: list[Batch]) -> int:
-        with FlopCounterMode(display=False) as counter:
+        # The counter has no formula for the CPU's fused SDPA.
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             for batch in batches:
                 model(**batch)
         return counter.get_total_flops()
@@ -189,8 +191,9 @@ def _work(rows: Rows, steps: int) -> bool:
     each = [x[x >= 0][None] for batch in batches for x in batch["labels"]]
     for kind in ("qwen3_5_text", "lfm2", "jamba", "qwen4_text"):
         model = tiny.tiny_model(tiny.tiny_config(kind), "eager").requires_grad_(False)
-        alone = flops(model, [{"input_ids": ids, "labels": ids} for ids in each])
         models = model, varattn.autopack(copy.deepcopy(model))
+        # On our attention too, which unlike eager attention skips what a causal mask hides.
+        alone = flops(models[1], [{"input_ids": ids, "labels": ids} for ids in each])
         lines.append([kind, *(f"{flops(x, batches) / alone:.2f}" for x in models)])
     print(table(lines))
     return True
