@@ -79,6 +79,10 @@ def test_a_modules_parts_and_hooks():
     )
     left.compile()
     assert [internals.is_compiled(x) for x in (left, right)] == [True, False]
+    for whole in (False, True):
+        left.compile(fullgraph=whole)
+        others = torch.compile(right, fullgraph=whole), right
+        assert [internals.is_one_graph(x) for x in (left, *others)] == [whole, whole, False]
     kinds = ("forward_pre", "forward", "full_backward_pre", "full_backward")
     for owner, prefix in ((right, "register_"), (torch.nn.modules.module, "register_module_")):
         for kind in kinds:

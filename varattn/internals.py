@@ -4,6 +4,7 @@ Each has a test in tests/test_internals.py, which runs on the oldest and newest 
 """
 
 import contextlib
+import inspect
 import itertools
 import operator
 import os
@@ -112,6 +113,14 @@ def running_node_number() -> int | None:
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `module.compile()`."""
     return module._compiled_call_impl is not None
+
+
+def is_one_graph(module: torch.nn.Module) -> bool:
+    """Whether `module.compile` or `torch.compile` made it, with `fullgraph=True`."""
+    compiled = module._compiled_call_impl or vars(module).get("forward")
+    if not hasattr(compiled, "_torchdynamo_orig_callable") or not inspect.isfunction(compiled):
+        return False
+    return getattr(inspect.getclosurevars(compiled).nonlocals.get("self"), "fullgraph", False)
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -90,6 +90,22 @@ def test_each_layer_compiled_by_itself_and_checkpointed_from_outside():
     assert_agree(step(ours, flattened(rows)), step(theirs, with_labels(rows)))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_layers_that_are_each_one_graph_get_no_packed_row(in_place):
+    theirs, rows = eager("lfm2"), uneven(0)
+    ours = autopacked(theirs)
+    for n, layer in enumerate(ours.model.layers):
+        if in_place:
+            layer.compile(backend="eager", fullgraph=True)
+        else:
+            ours.model.layers[n] = torch.compile(layer, backend="eager", fullgraph=True)
+    batch = with_labels(rows) | {"use_cache": False}
+    with pytest.warns(varattn.PerformanceWarning, match="fullgraph=True; leave that out"):
+        assert_agree([ours(**batch).loss], [theirs(**batch).loss])
+    with pytest.raises(RuntimeError, match="compile it without fullgraph"):
+        ours(**flattened(rows), use_cache=False)
+
+
 @pytest.mark.parametrize(("kind", "family"), [("gemma3", tiny.IMAGE_TEXT), ("t5", tiny.SEQ2SEQ)])
 def test_images_and_encoders_with_decoders(kind, family):
     theirs = eager(kind, family)

@@ -16,9 +16,9 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def autopack(model: Model, *, share_prefixes: bool = True, enabled: bool = True) -> Model:
     """Make a transformers model skip its batches' padding and repeated prompts, and return it.
 
-    It selects varattn's attention. A forward pass then runs every layer on one packed row, and
-    gives the padded model's results in the padded shapes. What cannot be packed exactly runs
-    padded, with one `PerformanceWarning`. `stats` says what was saved.
+    A forward pass then runs the layers on one packed row, with varattn's attention if the model
+    can use it, and gives the padded model's results in the padded shapes. What cannot be packed
+    exactly runs padded, with one `PerformanceWarning`. `stats` says what was saved.
 
     Args:
         model: A transformers model, or a module that holds one, as PEFT's wrapper does.

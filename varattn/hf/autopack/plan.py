@@ -21,7 +21,7 @@ from varattn.hf.mixers import table
 from varattn.hf.mixers.rows import Rows
 from varattn.hf.models import Head
 from varattn.hf.rows import Marks, as_arrays
-from varattn.internals import has_backward_hooks, modules_in
+from varattn.internals import has_backward_hooks, is_one_graph, modules_in
 
 _READS_PADS = (
     "its head or its forward reads the slots of pads, or could not be tested for that; mask them "
@@ -39,6 +39,9 @@ def plan(
     unfound = None if mixers else models.mixing_layers(config)
     if cause := unfound or causes.of_the_code(backbone, modules):
         return Padded(cause)
+    whole_graphs = (x for x in modules_in(decoder) if mixers and is_one_graph(x))
+    if any(set(modules_in(x)[1:]).intersection(mixers) for x in whole_graphs):
+        return Padded("its layers need rows, and were compiled with fullgraph=True; leave that out")
     attention = [x for mixer in mixers for x in modules_in(mixer)] if by_layer else modules
     causal = models.is_causal(attention, config) and call.setting("is_causal") is not False
     crosses = call.given.get("encoder_hidden_states") is not None

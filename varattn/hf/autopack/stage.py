@@ -38,11 +38,7 @@ def run(call: Call, proceed: Proceed) -> Any:
         decision = _decide(call, settings)
         if isinstance(decision, Later):
             output = head.run_later(call, decision, proceed)
-            _count(
-                call,
-                settings,
-                decision.decided or [(_slots(call), Padded(decision.cause))],
-            )
+            _count(call, settings, decision.decided or [(_slots(call), Padded(decision.cause))])
             return output
         if decision is not None:
             _count(call, settings, [(_slots(call), decision)])
@@ -82,7 +78,7 @@ def _decided_outside(call: Call) -> Decision:
 
 
 def _decide(call: Call, settings: state.Settings) -> Decision:
-    model, backbone = call.model, None
+    model = call.model
     two_parts = models.has_a_source(model) and call.forward.plain and not models.is_stack(model)
     if call.batch is NO_TEXT and not two_parts:
         return None

@@ -45,7 +45,8 @@ def _run(call: Call, proceed: Proceed) -> Any:
     if not models.is_stack(model):
         return autopack.run(call, proceed)
     if pooling.is_packed(call, "its layers need the documents as rows"):
-        refusals.refuse_if(packed, "a cache holds one state a row" * cache.is_given(call))
+        if cache.is_given(call):
+            refusals.refuse_if(packed, "a cache holds one state a row")
         if not models.is_checked(model.config):
             return _as_padded_rows(call, proceed)
         return autopack.run(call, functools.partial(_around_mixers, proceed=proceed))
@@ -98,8 +99,9 @@ def _as_padded_rows(call: Call, proceed: Proceed) -> Any:
 
 
 def _as_a_dict(call: Call) -> Call:
-    cause = "output_attentions asks for weights between all the slots"
-    refusals.refuse_if(call.batch.packed, cause * bool(call.setting("output_attentions")))
+    if call.setting("output_attentions"):
+        cause = "output_attentions asks for weights between all the slots"
+        refusals.refuse_if(call.batch.packed, cause)
     return call.changed(cache.without(call) | {"return_dict": True})
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from varattn import internals, tracing
 from varattn.hf import MIXES
 from varattn.hf.activations import without_own_hooks
+from varattn.hf.forward.call import thread
 from varattn.hf.forward.documents import CU, SEQ_IDX
 from varattn.hf.mixers import table
 from varattn.hf.mixers.arguments import FOR_THE_LAYER, SOURCES, Cutter
@@ -22,6 +23,10 @@ from varattn.hf.patches import around_method
 from varattn.hf.rows import spread, take, to_device
 
 Run = Callable[[dict[Any, Any]], Any]  # calls a module with arguments that are keyed by name
+_IN_ONE_GRAPH = (
+    "varattn gives this layer the documents as rows, which breaks the graph; compile it without "
+    "fullgraph=True"
+)
 _tested: Any = weakref.WeakKeyDictionary()  # see `_takes_boundaries`
 
 
@@ -46,7 +51,11 @@ def _patch(kind: Any) -> None:
 
 
 def _call(theirs: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if MIXES not in module.__dict__ or not tracing.can_leave_the_graph():
+    if MIXES not in module.__dict__:
+        return theirs(module, *args, **kwargs)
+    if not tracing.can_leave_the_graph():
+        if thread.now.rows is not None and thread.now.rows[0] is not None:
+            raise NotImplementedError(_IN_ONE_GRAPH)
         return theirs(module, *args, **kwargs)
     return tracing.outside_the_graph(
         _dispatch, functools.partial(theirs, module), module, args, kwargs
