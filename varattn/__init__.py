@@ -23,12 +23,15 @@ from varattn.hf.autopack.api import autopack, stats
 from varattn.hf.check_packing import check_packing
 from varattn.hf.parallel.api import context_parallel, context_parallel_batch
 from varattn.plan import Plan
+from varattn.training.balance import balance
+from varattn.training.partition import partition
 
 __all__ = [
     "PerformanceWarning",
     "Plan",
     "VarlenAttention",
     "autopack",
+    "balance",
     "check_packing",
     "context_parallel",
     "context_parallel_attention",
@@ -43,6 +46,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "merge",
     "pad_input",
+    "partition",
     "stats",
     "unpad_input",
     "varlen_attention",

@@ -18,10 +18,11 @@ RANKS |= {
     "flops": 5,
     "hf": 6,
     "migrations": 7,
-    "cli": 7,
-    "integrations": 7,
-    "__init__": 8,
-    "__main__": 8,
+    "training": 7,
+    "cli": 8,
+    "integrations": 8,
+    "__init__": 9,
+    "__main__": 9,
 }
 PRIVATE = re.compile(r"\b(torch|Tensor|triton|os\.environ)(\.\w+)*\._(?!_)\w+")
 

@@ -44,9 +44,11 @@ def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
     if packing.row is None:  # the backbone's last steps have run on the pads' filling too
         packed = take(packed.flatten(0, 1), packing.layout.slots)[None]
         results["last_hidden_state"] = packed
+    pools = "pooler_output" in results and packing.row is not None
     for name in results:
-        results[name] = _padded(results, name, packing)
-    if "pooler_output" in results and packing.row is not None:
+        if name != "last_hidden_state" or pools or packing.head_slots is None:
+            results[name] = _padded(results, name, packing)
+    if pools:
         results["pooler_output"] = models.pooled(model, results["last_hidden_state"])
 
     if recorder is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from varattn.backends.forest import Indices
-from varattn.hf import models, user_code
+from varattn.hf import AUTOPACK, models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.decisions import Later, Packing
-from varattn.hf.forward.call import Call, Proceed, around
+from varattn.hf.forward.call import Call, Proceed, around, thread
 from varattn.hf.rows import spread, take, to_device, with_pads_filled
 from varattn.internals import has_backward_hooks, hook_tables, is_compiled, modules_in
 
@@ -69,10 +69,41 @@ def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
         is_usual = is_whole and call.setting("return_dict")
         if is_usual and _is_fused(call):
             return _on_one_row(call, packing, packing.scored[:, :-1], proceed)
-        if is_usual and models.has_the_usual_loss(model) and _is_worth_it(tokens):
-            return _on_one_row(call, packing, tokens >= 0, proceed)
+        if is_usual and models.has_the_usual_loss(model):
+            if thread.now.loss_only is model:
+                marks = packing.scored.copy()
+                marks.flat[packing.layout.slots[0]] |= not marks.any()  # the head needs a slot
+                return _on_one_row(call, packing, marks, proceed, with_logits=False)
+            if _is_worth_it(tokens):
+                return _on_one_row(call, packing, tokens >= 0, proceed)
 
     return _on_padded_rows(call.changed(packing=packing), output_layer, lambda: packing, proceed)
+
+
+@contextlib.contextmanager
+def without_logits(model: Any) -> Iterator[None]:
+    """Inside this, a packed pass of the model scores its labels and returns no logits."""
+    now, before = thread.now, thread.now.loss_only
+    try:
+        now.loss_only = None if model and user_code.own_hook([model], after=True) else model
+        yield
+    finally:
+        now.loss_only = before
+
+
+def stays_on_one_row(model: Any, is_fused: bool) -> bool:
+    """Whether a padded batch with labels should build nothing large in the padded shape.
+
+    That is with TRL's fused head, or under `without_logits`.
+    """
+    settings, backbone = vars(model).get(AUTOPACK), models.backbone_in(model)
+    if settings is None or settings.warned or models.packs_by_layer_alone(model):
+        return False
+    is_later = backbone.config is not model.config and models.is_stack(backbone)
+    if is_later or not models.has_a_token_head(model) or user_code.own_hook([backbone]):
+        return False
+    is_read = user_code.own_hook([model], after=True) or not models.has_the_usual_loss(model)
+    return is_fused or not (is_read or _output_layer(model) is None)
 
 
 def run_later(call: Call, later: Later, proceed: Proceed) -> Any:
@@ -111,7 +142,9 @@ def _is_worth_it(tokens: Indices) -> bool:
     return 0 < len(np.unique(tokens[tokens >= 0])) <= _MOST_KEPT * tokens.size
 
 
-def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> Any:
+def _on_one_row(
+    call: Call, packing: Packing, marks: Any, proceed: Proceed, with_logits: bool = True
+) -> Any:
     """The backbone hands the head only the marked slots, as one row, and the labels match."""
     (rows, columns), width = np.nonzero(marks), packing.tokens.shape[1]
     slots, shifts = rows * width + columns, models.shifts_labels(call.model)
@@ -127,6 +160,8 @@ def _on_one_row(call: Call, packing: Packing, marks: Any, proceed: Proceed) -> A
     output_layer = None if _is_fused(call) else call.model.get_output_embeddings()
     with _logits_once(output_layer, lambda: packing.tokens.flatten()[slots][None]):
         output = proceed(call.changed(changes, packing=packing._replace(head_slots=slots)))
+    if not with_logits:
+        return type(output)(**{**output, "logits": None})
 
     # A head may score only the labelled slots, and then its logits have no axis for the rows.
     shape, filler = ((1, len(rows)), 0) if _is_fused(call) else ((1, len(slots)), None)

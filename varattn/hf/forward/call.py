@@ -70,6 +70,7 @@ class _State:
     trial: Trial | None = None
     generating: Any = None  # the model whose `generate` is running
     rows: Any = None  # see `mixers.rows.running`
+    loss_only: Any = None  # a model whose logits nobody will read
 
 
 class _Thread(threading.local):

@@ -1,0 +1,1 @@
+"""`partition` deals examples to ranks and passes; `balance` has a trainer do so."""

@@ -1,0 +1,40 @@
+"""Has a trainer's models drop their pads, and says what a pass will then take."""
+
+from typing import Any
+
+import transformers
+
+from varattn.hf import AUTOPACK, models
+from varattn.hf.autopack import causes, head
+from varattn.hf.autopack.api import autopack, models_in
+from varattn.hf.forward.call import Call, Forward
+from varattn.training import trainers
+
+
+def turn_on(trainer: Any) -> bool:
+    """Call `autopack` where it is needed. Returns whether the model has so far computed pads."""
+    collator, model = trainer.data_collator, trainers.model_of(trainer)
+    flattens = isinstance(collator, transformers.DataCollatorWithFlattening)
+    flattens = flattens or getattr(collator, "padding_free", False)
+    has_flash = "flash" in str(model.config._attn_implementation)
+    is_apart = has_flash and not models.needs_rows(model.config.get_text_config())
+    if flattens and (is_apart or models.has_chosen_varattn(model)):
+        return False
+    was_padded = AUTOPACK not in vars(model)
+    for each in (trainer.model, getattr(trainer, "ref_model", None)):
+        if each is not None and AUTOPACK not in vars(models_in(each)[0]):
+            autopack(each)
+    return was_padded
+
+
+def shares_prompts(trainer: Any) -> bool:
+    model = trainers.model_of(trainer)
+    call = Call(model, Forward((), True), {}, adapters=trainers.adapters_of(trainer))
+    is_asked = getattr(vars(model).get(AUTOPACK), "share_prefixes", False)
+    return is_asked and not causes.draws_at_random(call, model.config.get_text_config())
+
+
+def pads_are_free(trainer: Any, name: str) -> bool:
+    """Whether a padded pass builds nothing large in the padded shape, not even its logits."""
+    model, fused = trainers.model_of(trainer), name != trainers.PLAIN
+    return trainer.label_smoother is None and head.stays_on_one_row(model, fused)
