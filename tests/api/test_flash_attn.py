@@ -47,12 +47,14 @@ def test_the_public_names_and_signatures():
         "VarlenAttention",
         "Plan",
         "autopack",
+        "balance",
         "check_packing",
         "context_parallel",
         "context_parallel_attention",
         "context_parallel_batch",
         "flash_attn_with_kvcache",  # its signature is in test_kvcache.py
         "merge",
+        "partition",
         "PerformanceWarning",
         "stats",
     }

@@ -8,6 +8,7 @@ import pytest
 from tests.models import save_with_tokenizer
 from varattn.cli.batching import costs
 from varattn.cli.workloads import draw_lengths
+from varattn.training.partition import cost
 
 
 @pytest.fixture
@@ -112,3 +113,40 @@ def test_lengths_alone_say_nothing_of_prefixes(command, tmp_path):
     (tmp_path / "a.csv").write_text("n\n40\n40\n")
     out = command("profile", tmp_path / "a.csv", "--columns", "n", "--json")[1]
     assert json.loads(out)["sharing"] is None
+
+
+def test_waiting_where_one_example_is_as_long_as_the_rest(profile):
+    how = ([30, 10, 10, 10], "--batch-size", 2, "--ranks", 2)
+    ways = json.loads(profile(*how, "--json")[1])["balance"]["strategies"]
+    got = {name: [*x["ddp"].values()] for name, x in ways.items()}
+    want = {"padded": [2, 1 / 3], "packed": [4 / 3, 1 / 4]}
+    want |= {"batch_rebalance": [1, 0], "balance": [1, 0]}
+    assert got == {name: pytest.approx(x, abs=2e-3) for name, x in want.items()}
+    assert "1.33 times (FSDP: 1.33) as fast as packing alone" in " ".join(profile(*how)[1].split())
+    assert "balance" not in json.loads(profile(*how[:3], "--json")[1])
+
+
+def test_waiting_with_batch_rebalance_is_that_of_its_sampler(profile):
+    from transformers.trainer_pt_utils import BatchRebalanceSampler
+
+    lengths = [min(int(x), 512) for x in draw_lengths("p3", 24)]
+    out = profile(lengths, "--batch-size", 4, "--ranks", 3, "--accumulation", 2, "--json")[1]
+    samplers = [BatchRebalanceSampler(lengths, 24, 3, 2, rank=rank) for rank in range(3)]
+    passes = np.array([[len(x) * cost(max(lengths[n] for n in x)) for x in y] for y in samplers])
+    want = np.array([passes.sum(1).max(), passes.max(0).sum()]) * 3 / sum(map(cost, lengths))
+    ways = json.loads(out)["balance"]["strategies"]
+    assert [x["time_over_ideal"] for x in ways["batch_rebalance"].values()] == pytest.approx(want)
+    assert ways["packed"]["fsdp"]["waiting_share"] > ways["packed"]["ddp"]["waiting_share"]
+
+
+def test_a_pair_stays_on_one_rank(command, tmp_path):
+    rows = [{"chosen": "a" * n, "rejected": "b" * n} for n in (29, 9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    how = ("--tokenizer", save_with_tokenizer(tmp_path / "model"), "--batch-size", 1, "--json")
+    ways = json.loads(command("profile", tmp_path / "a.json", *how, "--ranks", 2)[1])["balance"]
+    assert ways["strategies"]["balance"]["ddp"]["time_over_ideal"] == pytest.approx(1.5, 0.01)
+
+
+def test_a_step_that_is_too_large_to_simulate(profile):
+    code, _, error = profile([3], "--ranks", 64, "--accumulation", 32)
+    assert (code, "at most 1,024" in error) == (2, True)

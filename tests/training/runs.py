@@ -27,7 +27,10 @@ COUNT = 41  # so that an epoch ends with a short step, and that with a short mic
 
 @functools.cache
 def saved():
-    return models.save_with_tokenizer(tempfile.mkdtemp(dir=FOLDER.name))
+    path = models.save_with_tokenizer(f"{FOLDER.name}/llama")
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()  # only the first rank writes the weights
+    return path
 
 
 def tokenizer(side="right"):
@@ -83,9 +86,12 @@ def uncounted(build=plain, **how):
     return trainer
 
 
-def streamed(**how):
+def streamed(dispatches=False, **how):
+    """If it `dispatches`, one rank reads for all, and so every batch must have one width."""
     data = datasets.Dataset.from_list(rows(36)).to_iterable_dataset()
-    return plain(data=data, accelerator_config={"dispatch_batches": False}, **how)
+    padding = {"padding": "max_length", "max_length": 60} if dispatches else {}
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer(), **padding)
+    return plain(None, collator, data, accelerator_config={"dispatch_batches": dispatches}, **how)
 
 
 def bert(kind, **changes):
@@ -154,8 +160,10 @@ def outcome(trainer, **how):
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(**how)
     logs = [x for x in trainer.state.log_history if "loss" in x]
-    names = [x for x in ("loss", "grad_norm", "epoch", "num_tokens") if x in logs[0]]
-    figures = {name: torch.tensor([float(x[name]) for x in logs if name in x]) for name in names}
+    figures = {x: torch.tensor([y[x] for y in logs]) for x in ("loss", "grad_norm", "epoch")}
+    # In an epoch's last micro-batch, TRL's own count leaves out some of the ranks.
+    counts = [x["num_tokens"] for x in logs if "num_tokens" in x and x["epoch"] < 1]
+    figures["num_tokens"] = torch.tensor(counts)
     weights = trainer.model.state_dict()
     return figures | {name: getattr(x, "full_tensor", x.detach)() for name, x in weights.items()}
 
@@ -164,10 +172,10 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=5e-5)
 
 
-def assert_unchanged(build, max_tokens=None, but=()):
+def assert_unchanged(build, max_tokens=None):
     """Returns the balanced trainer."""
     want, ours = outcome(build()), varattn.balance(build(), max_tokens=max_tokens)
     got = outcome(ours)
     assert want["grad_norm"].max() > 0.01
-    assert_same(*({name: x[name] for name in want if name not in but} for x in (got, want)))
+    assert_same(got, want)
     return ours

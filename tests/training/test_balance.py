@@ -182,6 +182,15 @@ def test_one_long_row_and_many_short_build_nothing_padded(build):
     assert 400 * 48 < largest.size < 64 * 400 * 48 / 4
 
 
+def test_each_pass_offloads_its_activations_afresh(steps):
+    """TRL's offloading needs a GPU."""
+    trainer = runs.sft(max_steps=1)
+    offloading = trainer.maybe_activation_offload_context = mock.MagicMock()
+    offloading.__exit__.return_value = False
+    runs.outcome(varattn.balance(trainer, max_tokens=1))
+    assert offloading.__enter__.call_count == 3 + len(steps[0])  # and each micro-batch
+
+
 def test_a_hook_on_the_model_still_gets_its_logits():
     trainer, shapes = varattn.balance(runs.plain(max_steps=1)), []
     trainer.model.register_forward_hook(lambda *x: shapes.append(x[2].logits.shape))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from varattn.cli import data
+from varattn.cli import data, waiting
 from varattn.cli.batching import Lengths, costs, padded_slots
 from varattn.cli.console import UsageError, note, positive_int, printable, require, table
 from varattn.cli.files import image_of, require_room, write_all
@@ -39,8 +39,10 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help=data.HELP)
     add("--tokenizer", metavar="NAME", help="a hub name or a folder; input_ids need none")
-    add("--batch-size", type=positive_int, default=8, metavar="N", help="rows a step (8)")
+    add("--batch-size", type=positive_int, default=8, metavar="N", help="rows a batch (8)")
     add("--max-length", type=positive_int, default=4096, metavar="N", help="cut to N tokens (4096)")
+    add("--ranks", type=positive_int, metavar="N", help="say how long N devices wait (1)")
+    add("--accumulation", type=positive_int, metavar="K", help="micro-batches a device a step (1)")
     data.add_options(parser)
     add("--plot", type=Path, metavar="FILE", help="draw it, as .png, .svg or .pdf")
     add("--overwrite", action="store_true", help="let --plot replace a file")
@@ -58,7 +60,9 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError(f"--plot is {options.plot}; it must end in .png, .svg or .pdf")
         require("matplotlib", "--plot")
         require_room([options.plot], options.overwrite)
-    tokenizer = None
+    tokenizer = devices = None
+    if options.ranks or options.accumulation:
+        devices = waiting.Waiting(options.ranks or 1, options.accumulation or 1, options.batch_size)
     if options.tokenizer is not None:
         require("transformers", "--tokenizer")
         from varattn.cli.pretrained import load_tokenizer
@@ -79,6 +83,9 @@ def run(options: argparse.Namespace) -> int:
     report = {"format": _FORMAT, "data": source.description(), "tokenizer": options.tokenizer}
     report |= analyse(lengths, options.batch_size, options.max_length)
     report["sharing"] = None if sharing is None else sharing.report()
+    if devices is not None:
+        rows = lengths.reshape(-1, source.form.examples_a_row if source.form else 1)
+        report["balance"] = devices.report(np.minimum(rows, options.max_length))
     report["recommendation"] = _recommend_sharing(report) or report["recommendation"]
     print(json.dumps(report, indent=2) if options.json else _text(report))
     if options.plot is not None:
@@ -204,6 +211,7 @@ def _text(report: dict[str, Any]) -> str:
         *_sharing_text(report),
         textwrap.fill(advice["why"], 100),
         textwrap.indent("\n".join(advice["lines"]), "    "),
+        *(waiting.as_text(report["balance"]) if "balance" in report else []),
     ])  # fmt: skip
 
 

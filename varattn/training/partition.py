@@ -22,7 +22,7 @@ class Item(NamedTuple):
 
     tokens: int
     cost: int
-    members: list[int]
+    members: tuple[int, ...]
 
 
 Bin = list[Item]  # what one rank computes in one pass
@@ -50,7 +50,7 @@ def partition(
     sizes = [at_least(0, "an entry of lengths", x) for x in _listed("lengths", lengths)]
     ranks = at_least(1, "ranks", ranks)
     limit = sum(sizes) if max_tokens is None else at_least(1, "max_tokens", max_tokens)
-    items = [Item(n, cost(n), [index]) for index, n in enumerate(sizes)]
+    items = [Item(n, cost(n), (index,)) for index, n in enumerate(sizes)]
     if groups is not None:
         items = _grouped(items, _listed("groups", groups), limit)
     return deal(items, ranks, limit)
@@ -67,10 +67,11 @@ def cost(tokens: int) -> int:
 
 
 def _listed(name: str, values: Any) -> list[Any]:
+    """Of Python's own numbers, since a tensor's hash is its address."""
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, (str, bytes, dict, set)) or not isinstance(values, Iterable):
         raise TypeError(f"{name} is a {type(values).__name__}; it must have an entry an example")
-    return list(values)
+    return [x.tolist() if hasattr(x, "tolist") else x for x in values]
 
 
 def _grouped(items: list[Item], keys: list[Any], limit: int) -> list[Item]:
@@ -78,17 +79,15 @@ def _grouped(items: list[Item], keys: list[Any], limit: int) -> list[Item]:
         raise ValueError(f"groups has {len(keys)} entries; it needs {len(items)}, as lengths has")
     groups: dict[Any, Bin] = {}
     for key, item in zip(keys, items, strict=True):
-        key = key.item() if hasattr(key, "item") else key  # a tensor's hash is its address
         if not isinstance(key, Hashable):
             raise TypeError(f"groups has a {type(key).__name__}; its entries must be hashable")
         groups.setdefault(key, []).append(item)
-    parts = (part for group in groups.values() for part in first_fit(sorted(group), limit))
-    return [Item(_tokens(part), _cost(part), _members(part)) for part in parts]
+    parts = (part for group in groups.values() for part in first_fit(group, limit))
+    return [Item(_tokens(part), _cost(part), tuple(_members(part))) for part in parts]
 
 
 def deal(items: list[Item], ranks: int, limit: int) -> list[list[list[int]]]:
     """The members that each rank gets in each pass, within `limit` tokens."""
-    items = sorted(items)
     bins = _fewest_bins(items, ranks, limit) if _tokens(items) > limit else [items]
     count = -(-len(bins) // ranks)
     passes = _evenly(items, ranks, count, limit) or _spread(bins, ranks, count)
@@ -116,29 +115,44 @@ def _members(part: Bin) -> list[int]:
     return sorted([index for x in part for index in x.members])
 
 
-def _longest_within(items: list[Item], room: int) -> int:
-    """Its place among the sorted items, or -1."""
-    return bisect.bisect_left(items, (room + 1,)) - 1
+class _Pool:
+    """Items that wait for a bin, by their length. Taking one is quick however many there are."""
+
+    def __init__(self, items: list[Item]) -> None:
+        self._stacks: dict[int, list[Item]] = {}
+        for item in items:
+            self._stacks.setdefault(item.tokens, []).append(item)
+        self.lengths, self.count = sorted(self._stacks), len(items)
+
+    def take(self, room: float = math.inf) -> Item | None:
+        """The longest that fits."""
+        if (at := bisect.bisect_right(self.lengths, room) - 1) < 0:
+            return None
+        stack = self._stacks[self.lengths[at]]
+        if len(stack) == 1:
+            del self.lengths[at]
+        self.count -= 1
+        return stack.pop()
 
 
 def first_fit(items: list[Item], limit: int) -> list[Bin]:
-    """Fill one bin after another, each time with the longest of the sorted items that fits."""
-    left, bins = list(items), []
-    while left:
-        bins.append([left.pop()])
-        room = limit - bins[-1][0].tokens
-        while (at := _longest_within(left, room)) >= 0:
-            room -= left[at].tokens
-            bins[-1].append(left.pop(at))
+    """Fill one bin after another, each time with the longest item that fits."""
+    left, bins = _Pool(items), []
+    while first := left.take():
+        bins.append([first])
+        room = limit - first.tokens
+        while item := left.take(room):
+            room -= item.tokens
+            bins[-1].append(item)
     return bins
 
 
 def _fewest_bins(items: list[Item], ranks: int, limit: int) -> list[Bin]:
-    bins, fitting = first_fit(items, limit), _longest_within(items, limit) + 1
-    alone = [[x] for x in items[fitting:]]
-    while 0 < fitting <= _MOST_SEARCHED:
+    bins, fitting = first_fit(items, limit), [x for x in items if x.tokens <= limit]
+    alone = [[x] for x in items if x.tokens > limit]
+    while 0 < len(fitting) <= _MOST_SEARCHED:
         one_pass_fewer = (len(bins) - 1) // ranks * ranks
-        if not (found := _search(items[:fitting], one_pass_fewer - len(alone), limit)):
+        if not (found := _search(sorted(fitting), one_pass_fewer - len(alone), limit)):
             break
         bins = alone + found
     return bins
@@ -170,22 +184,23 @@ def _search(items: list[Item], count: int, limit: int) -> list[Bin] | None:
 
 def _evenly(items: list[Item], ranks: int, count: int, limit: int) -> list[list[Bin]] | None:
     """Fill each pass to one level on all ranks. None if that leaves items over."""
-    left, total, passes = list(items), _cost(items), []
+    left, total, passes = _Pool(items), _cost(items), []
     for later in reversed(range(count)):
+        bins = [[first] if (first := left.take()) else [] for _ in range(ranks)]
         # The others wait for the costliest item anyway, so they may as well do as much.
-        level = max(-(-total // (ranks * (later + 1))), left[-1].cost if left else 0)
-        bins = [[left.pop()] if left else [] for _ in range(ranks)]
-        unfilled = [(_cost(x), _tokens(x), n) for n, x in enumerate(bins)]
-        heapq.heapify(unfilled)
-        while unfilled and len(left) > later * ranks:  # each later bin needs one
-            load, tokens, n = heapq.heappop(unfilled)
+        level = max(-(-total // (ranks * (later + 1))), _cost(bins[0]))
+        unfilled = sorted((_cost(x), _tokens(x), n) for n, x in enumerate(bins))  # a heap
+        while unfilled and left.count > later * ranks:  # each later bin needs one
+            load, tokens, n = unfilled[0]
             room = min(limit - tokens, _length_at(level - load)) if later else limit - tokens
-            if (at := _longest_within(left, room)) >= 0:
-                bins[n].append(item := left.pop(at))
-                heapq.heappush(unfilled, (load + item.cost, tokens + item.tokens, n))
+            if item := left.take(room):
+                bins[n].append(item)
+                heapq.heapreplace(unfilled, (load + item.cost, tokens + item.tokens, n))
+            else:
+                heapq.heappop(unfilled)
         passes.append(bins)
         total -= sum(map(_cost, bins))
-    return None if left else passes
+    return None if left.count else passes
 
 
 def _length_at(price: int) -> int:
@@ -219,7 +234,7 @@ def _trade(heavy: Bin, light: Bin, limit: int) -> bool:
     if len(heavy) < 2:
         return False
     gap, room = _cost(heavy) - _cost(light), limit - _tokens(light)
-    offers = sorted([Item(0, 0, []), *light], key=lambda x: x.cost)  # the first is for a move
+    offers = sorted([Item(0, 0, ()), *light], key=lambda x: x.cost)  # the first is for a move
     costs, best, trade = [x.cost for x in offers], gap, None
     for given in heavy:
         at = bisect.bisect_left(costs, given.cost - gap // 2)

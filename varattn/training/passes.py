@@ -86,12 +86,12 @@ def _items(sizes: list[Size], indices: list[int], limit: int) -> list[Item]:
     prompts: dict[tuple[int, int], list[Item]] = {}
     for index in indices:
         tokens, prompt = sizes[index][:2]
-        prompts.setdefault(prompt, []).append(Item(tokens, cost(tokens), [index]))
+        prompts.setdefault(prompt, []).append(Item(tokens, cost(tokens), (index,)))
     items = prompts.pop((0, 0), [])
     for (_, length), rows in prompts.items():
-        for part in first_fit(sorted(rows), limit - length):
+        for part in first_fit(rows, limit - length):
             tokens = length + sum(x.tokens for x in part)
-            items.append(Item(tokens, cost(tokens), [x.members[0] for x in part]))
+            items.append(Item(tokens, cost(tokens), tuple(x.members[0] for x in part)))
     return items
 
 
