@@ -85,7 +85,7 @@ def main() -> int:
     )
     for run in runs + [PADDED] * options.padded:
         steps, peaks = zip(*elastic_launch(launch, _train)(options, run).values(), strict=True)
-        times, each_loss, tokens = np.moveaxis(steps, 2, 0)  # each [rank][step]
+        times, each_loss, tokens = np.moveaxis(np.array(steps), 2, 0)  # each [rank][step]
         seconds[run], losses[run] = times.max(0).sum(), each_loss[0]
         rows.append([
             run, f"{seconds[run]:.1f}", f"{seconds[PACKED] / seconds[run]:.2f}",

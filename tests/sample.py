@@ -26,7 +26,8 @@ _SLOW = (
     "test_stalls.py::test_(inductor|generation_with_a_static)|test_the_server_with_no_import",
     r"test_recipes.py::test_in_python\[(?!.*-lora-checkpointed-bfloat16)",
     "test_tune.py::test_(nor_|a_default_that|a_backend_that|a_hang_costs)",
-    "test_none_crosses_a_boundary|test_the_recipe_for_context|test_with_no_compiler|main_loops_are",
+    "test_none_crosses_a_boundary|test_the_recipe_for_(context|partition)|test_with_no_compiler|main_loops_are",
+    r"training/test_ranks.py.*\[3",
     "test_the_first_step_compiles_all|test_compiled_code_loads|test_ops.py::test_every_feature",
 )
 
