@@ -88,8 +88,6 @@ def test_a_modules_parts_and_hooks():
         for kind in kinds:
             with getattr(owner, f"{prefix}{kind}_hook")(print):
                 assert [[*x.values()] for x in internals.hook_tables([right])] == [[print]]
-                is_after = owner is right and kind == "forward"
-                assert internals.forward_hooks([right]) == [print] * is_after
                 assert internals.has_backward_hooks(right) == (owner is right and "back" in kind)
 
 

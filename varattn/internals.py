@@ -85,10 +85,6 @@ def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
     return list(filter(None, itertools.chain(shared, *own)))
 
 
-def forward_hooks(modules: Iterable[torch.nn.Module]) -> list[Any]:
-    return [hook for module in modules for hook in module._forward_hooks.values()]
-
-
 def has_backward_hooks(x: torch.nn.Module | Tensor) -> bool:
     return bool(x._backward_hooks or getattr(x, "_backward_pre_hooks", None))
 

@@ -144,16 +144,22 @@ def dpo(lora=False, **settings):
     return trl.DPOTrainer(with_lora(llama(), lora), None, arguments, train_dataset=data)
 
 
-def grpo(lora=False, data=None, **settings):
+def grpo(lora=False, data=None, model=None, **settings):
     def reward(completion_ids, **_):
         return [float(sum(ids) % 7) for ids in completion_ids]
 
-    # Several tokens end a completion, so that they are of uneven length.
+    # The end token is made likely, so that completions are of uneven length.
     how = {"num_generations": 3, "max_completion_length": 6, "beta": 0.1, "learning_rate": 0.02}
-    how |= {"generation_kwargs": {"eos_token_id": [1, 2, 3, 4, 5, 6, 7, 8]}}
+    how |= {"generation_kwargs": {"sequence_bias": [[[1], 3.0]]}}
     data = datasets.Dataset.from_list(data or prompts()).select_columns("prompt")
     arguments = trl.GRPOConfig(**SETTINGS | how | settings)
-    return trl.GRPOTrainer(with_lora(llama(), lora), reward, arguments, data)
+    return trl.GRPOTrainer(
+        with_lora(model or llama(), lora),
+        reward,
+        arguments,
+        data,
+        processing_class=tokenizer("left"),
+    )
 
 
 def outcome(trainer, **how):

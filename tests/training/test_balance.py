@@ -61,7 +61,7 @@ def _on_the_cpu(monkeypatch):
 def steps():
     """The passes of each step."""
     found, run = [], backward.run
-    with mock.patch.object(backward, "run", lambda *x: found.append(x[2]) or run(*x)):
+    with mock.patch.object(backward, "run", lambda *x, **y: found.append(x[2]) or run(*x, **y)):
         yield found
 
 
@@ -191,11 +191,34 @@ def test_each_pass_offloads_its_activations_afresh(steps):
     assert offloading.__enter__.call_count == 3 + len(steps[0])  # and each micro-batch
 
 
-def test_a_hook_on_the_model_still_gets_its_logits():
-    trainer, shapes = varattn.balance(runs.plain(max_steps=1)), []
-    trainer.model.register_forward_hook(lambda *x: shapes.append(x[2].logits.shape))
-    runs.outcome(trainer)
-    assert sum(x[0] for x in shapes) == 6
+def test_a_hook_that_comes_later_still_gets_its_logits():
+    class Watch(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model.register_forward_hook(lambda *x: rows.append(len(x[2].logits)))
+
+    trainer, rows = varattn.balance(runs.plain(max_steps=2)), []
+    trainer.add_callback(Watch)
+    with pytest.warns(varattn.PerformanceWarning, match="as it came: the hook"):
+        runs.outcome(trainer)
+    assert rows == [2, 2, 2]
+
+
+def test_pads_that_have_labels_count(steps):
+    data = [x + [0] * (32 - len(x)) for x in models.examples([5, 9, 3] * 2)]
+    data = [{"input_ids": x, "labels": x, "attention_mask": [1] * 3 + [0] * 29} for x in data]
+    runs.assert_unchanged(partial(runs.plain, data=data, max_steps=1))
+    assert [len(x.batch["input_ids"]) for x in steps[0]] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "hooked"])
+def test_a_prompt_that_each_row_computes_counts_for_each(kind, steps):
+    model = eager("lfm2") if kind == "lfm2" else runs.llama()
+    if kind == "hooked":
+        model.get_input_embeddings().register_forward_hook(lambda *_: None)
+    data = [{"prompt": "what is the sum " * 4}] * 2
+    how = {"num_generations": 6, "beta": 0, "max_steps": 1}
+    runs.outcome(varattn.balance(runs.grpo(model=model, data=data, **how)))
+    assert max(len(x.batch["prompt_ids"]) for x in steps[0]) == 2
 
 
 def test_grpo_computes_each_prompt_once(steps):
@@ -279,6 +302,18 @@ REFUSED = {
         changed, lambda x: setattr(x.model.model.norm, "forward", lambda y: y - y.mean())
     ),
     "the hook": partial(changed, lambda x: x.model.model.norm.register_forward_hook(print)),
+    "hook builtins": partial(changed, lambda x: x.model.register_forward_hook(print)),
+    "label_smoother of your own": partial(changed, lambda x: setattr(x, "label_smoother", print)),
+    "pad_token_id": partial(
+        changed, lambda x: setattr(x.model.config, "pad_token_id", None), runs.classifier
+    ),
+    "see each other": lambda: runs.plain(collator=transformers.DataCollatorWithFlattening()),
+    "call varattn.autopack": lambda: runs.plain(
+        collator=lambda rows: transformers.DataCollatorWithFlattening()(rows)
+    ),
+    "longest row sets": lambda: runs.grpo(
+        model=models.tiny("llama", rope_parameters=DYNAMIC, max_position_embeddings=20), beta=0
+    ),
     "NEFTune": partial(runs.plain, neftune_noise_alpha=5),
     "auxiliary loss": lambda: runs.plain(eager("mixtral", output_router_logits=True)),
     "adds a term": lambda: runs.plain(eager("bamba", z_loss_coefficient=1e-3)),
@@ -294,7 +329,7 @@ REFUSED = {
     "batch's pixel_values": partial(with_a_collator, lambda x: x | {"pixel_values": x["labels"]}),
     "needs labels": partial(with_a_collator, lambda x: x | {"labels": None}),
     "first token has a label": lambda: runs.plain(
-        collator=transformers.DataCollatorWithFlattening(separator_id=1)
+        models.tiny("llama", "varattn"), transformers.DataCollatorWithFlattening(separator_id=1)
     ),
 }
 

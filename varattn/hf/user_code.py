@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from varattn.internals import forward_hooks, hook_tables
+from varattn.internals import hook_tables
 
 # What these put around a forward passes the call on unchanged.
 _PASSING_ON = ("transformers.", "kernels.", "accelerate.", "torch.", "varattn.")
@@ -43,10 +43,8 @@ def hooks_on(modules: Iterable[Any]) -> list[Any]:
     return [hook for table in hook_tables(modules) for hook in list(table.values())]
 
 
-def own_hook(modules: Iterable[Any], after: bool = False) -> str | None:
-    """With `after`, only one that sees a module's output."""
-    hooks = forward_hooks(modules) if after else hooks_on(modules)
-    return next(filter(None, map(unknown, hooks)), None)
+def own_hook(modules: Iterable[Any]) -> str | None:
+    return next(filter(None, map(unknown, hooks_on(modules))), None)
 
 
 def own_layers(modules: Iterable[Any], trusted: Collection[str] = ()) -> list[str]:

@@ -19,15 +19,21 @@ class Pass(NamedTuple):
     is_idle: bool = False  # it only keeps this rank in step with the others
 
 
-def run(trainer: Any, compute: Callable[[Batch, Any], Tensor], passes: list[Pass]) -> Tensor:
+def run(
+    trainer: Any,
+    compute: Callable[[Batch, Any], Tensor],
+    passes: list[Pass],
+    keeps_logits: bool = False,
+) -> Tensor:
     """Returns this rank's part of the step's loss. `compute` gives the trainer's own on a batch."""
     total, model = torch.zeros((), device=trainer.args.device), trainers.model_of(trainer)
+    keeps_logits = keeps_logits or trainer.label_smoother is not None
     for number, (batch, counted, weight, is_idle) in enumerate(passes, start=1):
         with _a_pass(trainer, is_idle, is_last=number == len(passes)):
             if isinstance(weight, Tensor):
                 loss = _by_label(trainer, compute, batch, counted, weight)
             else:
-                with head.without_logits(model if trainer.label_smoother is None else None):
+                with head.without_logits(None if keeps_logits else model):
                     loss = compute(batch, counted)
                 loss = loss * weight if weight else loss.nan_to_num() * 0  # NaN with no labels
             trainer.accelerator.backward(loss)

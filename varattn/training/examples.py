@@ -29,7 +29,7 @@ _COMPLETION = (
 )
 _FOR_EACH_EXAMPLE = (
     *("labels", "ref_chosen_logps", "ref_rejected_logps"),
-    *("prompt_ids", "prompt_mask", "advantages", "images"),
+    *("prompt_ids", "prompt_mask", "advantages"),
 )
 
 
@@ -37,7 +37,7 @@ class Size(NamedTuple):
     """What every rank must know of an example to deal it."""
 
     tokens: int  # that it adds to a packed pass, apart from `prompt`
-    prompt: tuple[int, int]  # a checksum and the length of what others may share; or (0, 0)
+    prompt: tuple[int, int]  # a checksum and the length that is computed once; or (0, 0)
     widths: tuple[int, ...]  # its slots in the text, and in the target or the completion
     labels: int  # that the loss scores
     form: Hashable  # examples of one form can be put together
@@ -65,7 +65,10 @@ def slots_in(batch: Batch, model: Any) -> int:
 def split(batch: Batch, model: Any, trainer: str, shares: bool) -> list[Example]:
     """`shares` says that the model computes a repeated prompt once."""
     if trainer == GRPO:
-        return _completions(batch, shares and "images" not in batch)
+        _require_one_rotation(
+            model, batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1]
+        )
+        return _completions(batch, shares)
     ids = batch.get("input_ids")
     if not isinstance(ids, Tensor) or ids.ndim != 2:
         raise CannotBalance("a batch needs input_ids of shape (rows, tokens)")
@@ -88,9 +91,13 @@ def split(batch: Batch, model: Any, trainer: str, shares: bool) -> list[Example]
         families[_TARGET] = batch["labels"] != IGNORED
 
     found = []
-    for values in _rows(batch, len(ids) // (2 if trainer == DPO else 1), families):
+    count = len(ids) // (2 if trainer == DPO else 1)
+    # A pad is computed too if it has a label, and may be if it lies between tokens.
+    spans = (needed.cumsum(1) > 0) & (needed.flip(1).cumsum(1).flip(1) > 0)
+    lengths = spans.sum(1).view(-1, count).sum(0).tolist()
+    for values, tokens in zip(_rows(batch, count, families), lengths, strict=True):
         own, real = values["input_ids"], values[_MASK] != 0
-        tokens, widths = int(real.sum()), [own.numel()]
+        widths = [own.numel()]
         if models.has_a_source(model):
             widths.append(values["labels"].numel())
             tokens += widths[1]
@@ -109,7 +116,7 @@ def _completions(batch: Batch, shares: bool) -> list[Example]:
         prompt, mask = values["prompt_ids"][values["prompt_mask"] != 0], values["completion_mask"]
         tokens, shared = int(mask.sum()), (zlib.crc32(prompt.numpy().tobytes()), len(prompt))
         if not shares or len(prompt) < LEAST_SHARED:
-            tokens, shared = tokens + len(prompt), (0, 0)
+            tokens, shared = tokens + len(prompt), (shared[0], 0)
         widths = values["prompt_ids"].numel(), mask.numel()
         scored = int((mask * values.get("tool_mask", 1)).sum())
         found.append(Example(values, Size(tokens, shared, widths, scored, _form(values, families))))
@@ -130,7 +137,9 @@ def _rows(batch: Batch, count: int, families: Families) -> list[Batch]:
         if family is not None and getattr(x, "shape", ())[:2] == families[family].shape:
             # Copies, as a view would take its whole batch along to another rank.
             parts = [x[n::count, :end].clone() for n, end in enumerate(ends[family])]
-        elif family is None and name in _FOR_EACH_EXAMPLE and len(x) == count:
+        elif (
+            family is None and name in _FOR_EACH_EXAMPLE and getattr(x, "shape", ())[:1] == (count,)
+        ):
             parts = [x[n : n + 1] for n in range(count)]
         else:
             parts = [_for_all(name, x)] * count
@@ -208,7 +217,7 @@ def _form(values: Batch, families: Any) -> Hashable:
         if isinstance(x, Tensor) and x.ndim:
             is_cut = any(name in names for names in families)
             return str(x.dtype), None if is_cut else tuple(x.shape)
-        return x.item() if isinstance(x, Tensor) else None if isinstance(x, list) else x
+        return x.item() if isinstance(x, Tensor) else x
 
     return tuple((name, described(name, x)) for name, x in values.items())
 
@@ -223,11 +232,9 @@ def join(examples: list[Batch], model: Any) -> Batch:
     batch, flattened = dict(examples[0]), is_flattened(examples[0])
     for name, x in batch.items():
         parts = [values[name] for values in examples]
-        if isinstance(x, list):
-            batch[name] = [y for part in parts for y in part]
-        elif not getattr(x, "ndim", 0):
+        if not getattr(x, "ndim", 0):
             continue
-        elif flattened:
+        if flattened:
             batch[name] = torch.cat(parts, int(name != "labels" or not models.pools(model)))
         else:
             fill = IGNORED if name in _LABELS else -1 if name == "sampling_mask" else 0

@@ -40,13 +40,15 @@ class Steps:
     def __init__(self, trainer: Any) -> None:
         self.max_tokens: int | None = None
         self._trainer, self._name = trainer, trainers.base_of(trainer).__name__
-        self._their_step, self._was_padded = trainer.training_step, False
+        self._their_step = trainer.training_step
+        self._was_padded = self._may_leak = False  # before we called autopack
         self._ranks, self._device = trainer.accelerator.num_processes, trainer.args.device
         self._begin()
 
     def _begin(self) -> None:
         """Again for each run, whose settings or model may be new."""
         trainers.require_exact(self._trainer)
+        self._may_leak |= not packing.keeps_documents_apart(trainers.model_of(self._trainer))
         self._was_padded |= packing.turn_on(self._trainer)
         self._state, self._model = self._trainer.state, trainers.model_of(self._trainer)
         self._kept: list[MicroBatch] = []
@@ -83,7 +85,7 @@ class Steps:
             # The run is under way, and the trainer's own micro-batches are always exact.
             diagnostics.warn_once(f"varattn.balance leaves a step as it came: {error.args[0]}.")
             as_they_came = [Pass(x.batch, x.counted, 1 / x.divisor) for x in kept]
-            return backward.run(self._trainer, compute, as_they_came)
+            return backward.run(self._trainer, compute, as_they_came, keeps_logits=True)
 
         shortest = min(own, key=lambda x: (min(x.size.widths) < 2, sum(x.size.widths))).values
         loss = self._loss = self._loss or self._find_the_loss(compute, shortest, kept[0].counted)
@@ -103,14 +105,16 @@ class Steps:
 
     def _take_apart(self, kept: list[MicroBatch], into: list[Example]) -> list[Summary]:
         trainer, model, summaries = self._trainer, self._model, []
-        hook, shares = trainers.hook_on_the_layers(model), packing.shares_prompts(trainer)
+        if hook := trainers.own_hook(trainer):
+            raise CannotBalance(f"the hook {hook} may mix the examples of a micro-batch")
+        shares = packing.shares_prompts(trainer)
         pads_are_free = packing.pads_are_free(trainer, self._name)
         for given, counted, divisor in kept:
             batch = examples.to_the_host(given)
             has_pads = not examples.is_flattened(batch)
-            if hook and has_pads:
-                raise CannotBalance(f"the hook {hook} may depend on a micro-batch's padding")
             into += (found := examples.split(batch, model, self._name, shares))
+            if self._may_leak and not has_pads and len(found) > len(batch["input_ids"]):
+                raise CannotBalance(packing.MAY_LEAK)
             sizes, slots = [x.size for x in found], examples.slots_in(batch, model)
             count = None if counted is None else torch.as_tensor(counted).item()
             summaries.append(Summary(sizes, slots, has_pads, pads_are_free, count, divisor))

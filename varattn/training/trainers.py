@@ -9,6 +9,7 @@ from varattn.hf import RANKS, models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.api import models_in
 from varattn.hf.models import Head
+from varattn.internals import modules_in
 
 PLAIN, SFT, DPO, GRPO = "Trainer", "SFTTrainer", "DPOTrainer", "GRPOTrainer"
 _MAKE_THE_LOSS = (
@@ -67,6 +68,9 @@ def _in_the_code(trainer: Any) -> str | None:
             return f"this {kind.__name__} has a {name} of its own, which may mix its examples"
     if callable(trainer.compute_loss_func):  # TRL sets a string on older transformers
         return "compute_loss_func may mix the examples of a micro-batch"
+    smoother = trainer.label_smoother
+    if smoother is not None and type(smoother) is not transformers.trainer_pt_utils.LabelSmoother:
+        return "a label_smoother of your own may mix the examples of a micro-batch"
     return None
 
 
@@ -120,6 +124,11 @@ def _in_the_model(trainer: Any, name: str) -> str | None:
         return f"{kind} is not a language model, a classifier of tokens or one of texts"
     if cause := causes.of_the_model(model, backbone) or models.fault_in(adapters_of(trainer)):
         return f"{kind} cannot be packed, as {cause}"
+    if models.pools(model) and models.pad_id(model) is None:
+        return f"{kind} takes one example at a time until you set its config.pad_token_id"
+    others = models_in(trainer.ref_model) if getattr(trainer, "ref_model", None) else [model]
+    if _rope_threshold(others[0]) not in (None, _rope_threshold(model)):
+        return "a micro-batch's longest row sets the reference model's RoPE"
     if name == PLAIN and (own := user_code.unknown(model.loss_function)):
         return f"the model's loss_function, {own}, may mix its examples"
     # A forward that only wraps the model may do anything with the loss.
@@ -133,10 +142,14 @@ def _in_the_model(trainer: Any, name: str) -> str | None:
     return None
 
 
-def hook_on_the_layers(model: Any) -> str | None:
-    """One that may count slots from a row's end, and for which autopack would keep the pads."""
-    outside = {model.get_input_embeddings(), *models.parts_of(model)}
-    return user_code.own_hook(x for x in _text_modules(model) if x not in outside)
+def _rope_threshold(model: Any) -> int | None:
+    return models.rope_threshold(model.config.get_text_config())
+
+
+def own_hook(trainer: Any) -> str | None:
+    """One that may mix examples, or count slots from a row's end. Embeddings are often hooked."""
+    embedding = model_of(trainer).get_input_embeddings()
+    return user_code.own_hook(modules_in(trainer.model, but=embedding))
 
 
 def _text_modules(model: Any) -> list[Any]:

@@ -85,7 +85,7 @@ def without_logits(model: Any) -> Iterator[None]:
     """Inside this, a packed pass of the model scores its labels and returns no logits."""
     now, before = thread.now, thread.now.loss_only
     try:
-        now.loss_only = None if model and user_code.own_hook([model], after=True) else model
+        now.loss_only = model
         yield
     finally:
         now.loss_only = before
@@ -102,8 +102,7 @@ def stays_on_one_row(model: Any, is_fused: bool) -> bool:
     is_later = backbone.config is not model.config and models.is_stack(backbone)
     if is_later or not models.has_a_token_head(model) or user_code.own_hook([backbone]):
         return False
-    is_read = user_code.own_hook([model], after=True) or not models.has_the_usual_loss(model)
-    return is_fused or not (is_read or _output_layer(model) is None)
+    return is_fused or (models.has_the_usual_loss(model) and _output_layer(model) is not None)
 
 
 def run_later(call: Call, later: Later, proceed: Proceed) -> Any:
