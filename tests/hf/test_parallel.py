@@ -192,7 +192,7 @@ def check_what_cannot_be_cut_raises():
     config = tiny("llama").config
     for model, cause in (
         (transformers.AutoModelForSequenceClassification.from_config(config), "one result a row"),
-        (tiny_model(tiny_config("lfm2"), "eager"), "conv layers mix"),
+        (tiny_model(tiny_config("lfm2"), "eager"), "need each document whole"),
     ):
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)

@@ -14,7 +14,7 @@ from tests.models import examples, padded
 from tools.model_matrix import tiny
 from varattn.hf import user_code
 from varattn.hf.autopack import causes, stage
-from varattn.hf.forward import arguments, refusals
+from varattn.hf.forward import arguments, in_rows
 from varattn.hf.forward.batch import cache_in
 from varattn.hf.masks import plan
 
@@ -121,9 +121,7 @@ class Script:
 
     @property
     def cannot_be_packed(self):
-        return self.is_packed and (
-            self.kind == "lfm2" or self.adapter == "prompt" or self.has_stepped
-        )
+        return self.is_packed and (self.adapter == "prompt" or self.has_stepped)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -131,7 +129,7 @@ def test_it_holds(seed):
     script = Script(seed)
     assert script.holds() == ("raised" if script.cannot_be_packed else "right"), vars(script)
     if not script.is_packed:  # staying padded would keep the promise too easily
-        has_a_cause = script.kind == "lfm2" or script.adapter == "prompt" or script.hook == "layer"
+        has_a_cause = script.adapter == "prompt" or script.hook == "layer"
         assert script.stayed_padded == has_a_cause, vars(script)
 
 
@@ -140,7 +138,12 @@ def test_it_holds(seed):
     [
         (plan, "with_their_cuts", lambda *_: None, lambda x: x.is_packed),
         (arguments, "labels", lambda _: {}, lambda x: x.is_packed),
-        (refusals, "refuse_leaks", lambda _: None, lambda x: x.kind == "lfm2"),
+        (
+            in_rows,
+            "_around_mixers",
+            lambda call, proceed: proceed(call),
+            lambda x: x.kind == "lfm2",
+        ),
         (user_code, "own_hook", lambda _: None, lambda x: x.hook),
         (causes, "draws_at_random", lambda *_: False, lambda x: x.dropout),
     ],
