@@ -62,7 +62,7 @@ function(add_kernel name)
   target_link_libraries(_cpu PRIVATE kernel_${name})
 endfunction()
 
-add_kernel(portable)
+add_kernel(portable -DVARATTN_MODELS_PAIRS)
 
 include(CheckCXXSourceCompiles)
 check_cxx_source_compiles("
@@ -74,4 +74,13 @@ if(VARATTN_TARGETS_X86)
   add_kernel(avx2 -mavx2 -mfma -mf16c)
   add_kernel(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
   target_compile_definitions(_cpu PRIVATE VARATTN_X86_KERNELS)
+  check_cxx_source_compiles([[
+    int main() {
+      asm("vdpbf16ps %zmm2, %zmm1, %zmm0");
+      return __builtin_cpu_supports("avx512bf16");
+    }]] VARATTN_KNOWS_AVX512_BF16)
+  if(VARATTN_KNOWS_AVX512_BF16)
+    target_compile_definitions(kernel_avx512 PRIVATE VARATTN_HAS_PAIRS)
+    target_compile_definitions(_cpu PRIVATE VARATTN_HAS_PAIRS)
+  endif()
 endif()

@@ -66,11 +66,26 @@ def _speed(job: Callable[[], object], base: Callable[[], object], seconds: float
 
 
 def in_16_bits(shape: Shape, seconds: float) -> Iterator[Figure]:
-    for name in ("p3", "2,048"):
+    for name, with_pairs in (("p3", 1.3), ("gsm8k", 1.3), ("2,048", 1.5)):
         lengths = AGAINST_PEER[name][0]
         for dtype in (torch.bfloat16, torch.float16):
             jobs = _job(lengths, shape._replace(dtype=dtype)), _job(lengths, shape)
-            yield Figure(f"{name}, {dtype} over float32", _speed(*jobs, seconds), 0.9)
+            has_pairs = dtype == torch.bfloat16 and instruction_set() == "avx512_bf16"
+            target = with_pairs if has_pairs else 0.9
+            yield Figure(f"{name}, {dtype} over float32", _speed(*jobs, seconds), target)
+
+
+def at_head_size_512(shape: Shape, seconds: float) -> Iterator[Figure]:
+    """With Gemma 4's heads, whatever the shape has."""
+    if shape != SHAPES[-1]:
+        return
+    large = shape._replace(heads=8, kv_heads=2, head_size=512)
+    for name in ("p3", "gsm8k"):
+        problem = Problem(lengths := AGAINST_PEER[name][0], large)
+        ours, peer = (Runner(PEERS[x](problem), problem).both for x in (OURS, PEER))
+        yield Figure(f"{name}, 8 heads on 2 at D = 512", _speed(ours, peer, seconds), 1.5)
+        share = 4 * _speed(ours, _job(lengths, large._replace(head_size=128)), seconds)
+        yield Figure(f"{name}, their FLOP rate over that at D = 128", share, 0.8)
 
 
 def on_two_threads(shape: Shape, seconds: float) -> Iterator[Figure]:
@@ -100,6 +115,13 @@ def in_proportion(shape: Shape, seconds: float) -> Iterator[Figure]:
     jobs = _job([24] * 1280, shape), _job([24] * 128, shape)
     yield Figure("1,280 x 24, sequences a second over 128's", _speed(*jobs, seconds) * 10, 0.9)
 
+    chains = [
+        _job([1] * n, shape, window_size=(15, 0), parents=torch.arange(n) - 1) for n in (5000, 500)
+    ]
+    yield Figure(
+        "a windowed chain of 5,000, links a second over 500's", _speed(*chains, seconds) * 10, 0.9
+    )
+
     # Scores then spread over hundreds, so that many probabilities are denormal.
     jobs = _job([1024], shape, softmax_scale=30 * shape.head_size**-0.5), _job([1024], shape)
     yield Figure("very negative scores over ordinary ones", _speed(*jobs, seconds), 0.9)
@@ -108,6 +130,7 @@ def in_proportion(shape: Shape, seconds: float) -> Iterator[Figure]:
 PARTS = {
     "peer": against_the_peer,
     "dtypes": in_16_bits,
+    "large": at_head_size_512,
     "threads": on_two_threads,
     "scaling": in_proportion,
 }

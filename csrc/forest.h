@@ -21,10 +21,12 @@ struct Link {
 
   static VARATTN_INLINE Link own(int b) { return {b, b, 0}; }
 
-  // Moves to the ancestor's parent, if it has one.
+  // Moves to the ancestor's parent, if it has one and the window reaches that far.
   VARATTN_INLINE bool next_ancestor(const Params& p) {
     const int parent = parent_of(p, ancestor);
     if (parent < 0) return false;
+    const int before_queries = key_slots(p, descendant) - slot_of(p.queries, descendant).size();
+    if (Offset(gap) + before_queries >= p.left) return false;
     ancestor = parent, gap += key_slots(p, parent);
     return true;
   }

@@ -140,6 +140,7 @@ CASES = {
     ),
     "decoding for a group of two tiles": Case([1, 2], [300, 20], (20, 1), index_dtype=torch.int64),
     "decoding sharp scores": Case([2], [520], (2, 2), 128, spread=6, dtype=float16, options=CAUSAL),
+    "decoding latent attention": Case([1, 2], [300, 20], (8, 1), 576, 512, bfloat16),
     # Heads
     "14 heads on 2": Case([50, 21], heads=(14, 2), size=64, dtype=bfloat16, options=CAUSAL),
     "a group larger than a tile": Case([3, 2], heads=(200, 1), size=16, options=CAUSAL),
@@ -151,6 +152,11 @@ CASES = {
         f"head size {size}": Case([70, 9], size=size, dtype=float16, options=CAUSAL)
         for size in (1, 7, 40, 64, 72, 80, 96, 128, 256)
     },
+    "head sizes 576 and 512": Case([40, 9], None, (4, 1), 576, 512, bfloat16, options=CAUSAL),
+    "head sizes 300 and 7": Case([40, 9], size=300, value_size=7, options=CAUSAL),
+    "head size 136": Case([70, 9], size=136, dtype=float16, options=CAUSAL),
+    "every feature at head size 512": every_feature(float16, 512),
+    "a forest at head size 320": forest_with_every_feature(bfloat16, 320),
     # Strides
     "fused at head size 256": Case([40, 9], size=256, dtype=bfloat16, layout="fused"),
     **{

@@ -22,6 +22,7 @@ _SLOW_WORDS = (
     *("child_process", "is_raced", "TestAtScale", "memory_does_not_grow", "test_many_threads"),
     *("test_onnx", "test_same_bits_twice", "test_very_many_sequences", "threads_add_in"),
     *("test_opcheck", "test_a_sample_of_the_", "plot", "test_the_gil"),
+    "real_head_sizes",
 )
 _ON_GPU_BACKENDS = ("-every feature in torch.float16", "NaN past the last boundary")
 

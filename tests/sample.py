@@ -27,6 +27,7 @@ _SLOW = (
     r"test_recipes.py::test_in_python\[(?!.*-lora-checkpointed-bfloat16)",
     "test_tune.py::test_(nor_|a_default_that|a_backend_that|a_hang_costs)",
     "test_none_crosses_a_boundary|test_the_recipe_for_(context|partition)|test_with_no_compiler|main_loops_are",
+    r"real_head_sizes\[.*sm_|test_a_walk_up_a_chain",
     r"training/test_ranks.py.*\[3",
     "test_the_first_step_compiles_all|test_compiled_code_loads|test_ops.py::test_every_feature",
 )

@@ -38,8 +38,8 @@ class Target(NamedTuple):
     def size(self, wanted):
         """The nearest head size that this target has."""
         if self.backend == "hopper":
-            return next((x for x in HEAD_SIZES if x >= wanted), wanted)
-        return min(wanted, 128) if self.backend == "cuda" else wanted
+            return next((x for x in HEAD_SIZES if x >= wanted), max(HEAD_SIZES))
+        return min(wanted, 256) if self.backend == "cuda" else wanted
 
     def fitted(self, case):
         """The nearest case that this target runs."""

@@ -13,7 +13,8 @@ struct BackwardScratch {
   float *row_max, *log_sum, *delta;
   float *dk, *dv;  // this task's share of one key block
   float *p, *ds, *softcap_derivative;
-  float* staging;  // one row
+  float *k_pairs, *ds_pairs;  // paired by keys, as `k` and `ds` are paired the other way
+  float* staging;             // one row
 
   BackwardScratch(Arena& arena, const Params& call, int rows)
       : shared(arena, call, rows),
@@ -30,6 +31,8 @@ struct BackwardScratch {
         p(arena.take(kKeyBlock * kPanelPitch)),
         ds(arena.take(kKeyBlock * kPanelPitch)),
         softcap_derivative(arena.take(kKeyBlock * kPanelPitch)),
+        k_pairs(arena.take(kKeyBlock / 2 * pitch_for(call.head_size))),
+        ds_pairs(arena.take(kKeyBlock / 2 * kPanelPitch)),
         staging(arena.take(greater(call.head_size, call.value_size))) {}
 };
 
@@ -44,10 +47,10 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
     fill(s.q + r * q_pitch, q_pitch / kLanes, 0);
     fill(s.dout + r * v_pitch, v_pitch / kLanes, 0);
   }
-  transpose_rows(s.q + q_at, panel.size(), p.head_size,
-                 s.q_panels + panel_floats(panel.begin, p.head_size));
-  transpose_rows(s.dout + v_at, panel.size(), p.value_size,
-                 s.dout_panels + panel_floats(panel.begin, p.value_size));
+  rows.to_panel(s.q + q_at, panel.size(), p.head_size,
+                s.q_panels + panel_floats(panel.begin, p.head_size));
+  rows.to_panel(s.dout + v_at, panel.size(), p.value_size,
+                s.dout_panels + panel_floats(panel.begin, p.value_size));
   fill(s.dq + q_at, panel.size() * q_pitch / kLanes, 0);
 
   const Tensor out(p.out, p.dtype, p.value_size);
@@ -62,6 +65,9 @@ inline void start_panel(const TaskRows& rows, Range panel, const BackwardScratch
     s.delta[r] = p.delta[rows.first_stat + r] = s.log_sum[r] == kInfinity ? 0 : delta;
   }
   for (int r = panel.end; r % kLanes; ++r) s.row_max[r] = s.delta[r] = 0, s.log_sum[r] = kInfinity;
+  if (!rows.paired) return;
+  pair_rows<true>(s.q + q_at, s.q + q_at, q_pitch, {0, panel.size()}, p.head_size);
+  pair_rows<true>(s.dout + v_at, s.dout + v_at, v_pitch, {0, panel.size()}, p.value_size);
 }
 
 // Turns a column's q.k into P, after dropout, and its dP into dS.
@@ -88,6 +94,7 @@ VARATTN_INLINE void differentiate_softmax(const Column column, const BackwardScr
   }
   column.clear_unseen(p);
   column.clear_unseen(ds);
+  if (rows.paired) column.pair_keys(ds, s.ds_pairs), column.pair_lanes(ds), column.pair_lanes(p);
 }
 
 // Adds a task's share of a block to the earlier tasks' sum. The last to come writes the result.
@@ -153,6 +160,10 @@ struct BackwardPass {
     fill(s.dv, block.size() * v_pitch / kLanes, 0);
     rows.expect_keys(Prefetcher::kDk, {p.dk_sum, Dtype::float32, p.head_size}, block);
     rows.expect_keys(Prefetcher::kDv, {p.dv_sum, Dtype::float32, p.value_size}, block);
+    if (!rows.paired) return;
+    pair_rows<true>(rows.k, s.k_pairs, q_pitch, rows.packed(index), p.head_size);
+    pair_columns<true>(rows.k, q_pitch, rows.packed(index), {0, p.head_size});
+    pair_columns<true>(rows.v, v_pitch, rows.packed(index), {0, p.value_size});
   }
 
   void finish_block(int index) {
@@ -178,14 +189,15 @@ struct BackwardPass {
     for (int lane = 0; lane < tile.rows; lane += kLanes) differentiate_softmax({tile, lane}, s);
     tile.add_to_keys(s.p, s.dout + r * v_pitch, p.value_size, s.dv);
     tile.add_to_keys(s.ds, s.q + r * q_pitch, p.head_size, s.dk);
-    tile.add_to_rows(s.ds, rows.k, p.head_size, s.dq + r * q_pitch);
+    tile.add_to_rows(rows.paired ? s.ds_pairs : s.ds, rows.paired ? s.k_pairs : rows.k, p.head_size,
+                     s.dq + r * q_pitch);
   }
 };
 
-inline void backward(const Params& p, const Task& task, float* scratch) {
+inline void backward(const Params& p, const Task& task, float* scratch, bool may_pair) {
   Arena arena(scratch);
   const BackwardScratch s(arena, p, whole_panels(task.rows.size()));
-  TaskRows rows(s.shared, p, task);
+  TaskRows rows(s.shared, p, task, may_pair);
   BackwardPass pass{p, rows, s};
   walk(rows, pass);
   if (task.path) task.progress->store(~task.progress->load(), std::memory_order_release);

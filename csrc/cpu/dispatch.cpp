@@ -4,9 +4,9 @@
 
 namespace varattn {
 
-namespace portable { extern const Kernel kernel; }
+namespace portable { extern const Kernel kernel, bfloat16_kernel; }
 namespace avx2 { extern const Kernel kernel; }
-namespace avx512 { extern const Kernel kernel; }
+namespace avx512 { extern const Kernel kernel, bfloat16_kernel; }
 
 std::vector<std::pair<std::string, const Kernel*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernel*>> found;
@@ -14,12 +14,18 @@ std::vector<std::pair<std::string, const Kernel*>> usable_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+#if defined(VARATTN_HAS_PAIRS)
+      if (__builtin_cpu_supports("avx512bf16")) {
+        found.emplace_back("avx512_bf16", &avx512::bfloat16_kernel);
+      }
+#endif
       found.emplace_back("avx512", &avx512::kernel);
     }
     found.emplace_back("avx2", &avx2::kernel);
   }
 #endif
   found.emplace_back("portable", &portable::kernel);
+  found.emplace_back("portable_bf16", &portable::bfloat16_kernel);  // slow, and only for tests
   return found;
 }
 

@@ -29,7 +29,7 @@ inline void start_panel(const TaskRows& rows, Range panel, const ForwardScratch&
   for (int r = panel.begin; r < panel.end; r += kLanes) {
     const Range some{r, lesser(r + kLanes, panel.end)};
     rows.read(p.q, p.head_size, some, s.staging);
-    transpose_rows(s.staging, some.size(), p.head_size, q_panel + r - panel.begin);
+    rows.to_panel(s.staging, some.size(), p.head_size, q_panel + r - panel.begin);
 
     // A sink is the softmax's first term. A finite maximum keeps -inf minus it from being NaN.
     Vec sink = splat(-kInfinity);
@@ -67,6 +67,7 @@ VARATTN_INLINE void update_softmax(const Column column, const ForwardScratch& s)
     for (int j = begin; j < end; ++j) column.set(scores, j, column.get(scores, j) * column.kept(j));
   }
   column.clear_unseen(scores);
+  if (rows.paired) column.pair_keys(scores, scores);
 }
 
 // Writes a row's results. `out` is not yet divided by `row_sum`, and `stat` is its place in the
@@ -108,8 +109,13 @@ struct ForwardPass {
 
   void start(Range panel) const { start_panel(rows, panel, s); }
   void finish(Range panel) const { finish_panel(rows, panel, s); }
-  void start_block(int) const {}
   void finish_block(int) const {}
+
+  void start_block(int index) const {
+    if (!rows.paired) return;
+    pair_columns<true>(rows.k, pitch_for(p.head_size), rows.packed(index), {0, p.head_size});
+    pair_rows<true>(rows.v, rows.v, pitch_for(p.value_size), rows.packed(index), p.value_size);
+  }
 
   void compute_tile(const Tile& tile) const {
     const int r = tile.first_row;
@@ -120,10 +126,10 @@ struct ForwardPass {
   }
 };
 
-inline void forward(const Params& p, const Task& task, float* scratch) {
+inline void forward(const Params& p, const Task& task, float* scratch, bool may_pair) {
   Arena arena(scratch);
   const ForwardScratch s(arena, p, whole_panels(task.rows.size()));
-  TaskRows rows(s.shared, p, task);
+  TaskRows rows(s.shared, p, task, may_pair);
   ForwardPass pass{p, rows, s};
   walk(rows, pass);
 }

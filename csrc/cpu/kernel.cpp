@@ -16,6 +16,13 @@ static Offset scratch_floats(const Params& p, int rows, bool for_backward) {
   return counter.used() > decoding.used() ? counter.used() : decoding.used();
 }
 
-extern const Kernel kernel{scratch_floats, forward, backward, decode, merge};
+template <bool kPairs>
+constexpr Kernel kernel_that_pairs{
+    scratch_floats,
+    [](const Params& p, const Task& task, float* scratch) { forward(p, task, scratch, kPairs); },
+    [](const Params& p, const Task& task, float* scratch) { backward(p, task, scratch, kPairs); },
+    decode, merge};
+
+extern const Kernel kernel = kernel_that_pairs<false>, bfloat16_kernel = kernel_that_pairs<kMayPair>;
 
 }  // namespace varattn::VARATTN_ISA

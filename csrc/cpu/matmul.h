@@ -2,9 +2,9 @@
 //   C[m, :] = sum over k of A[m, k] B[k, :].
 #pragma once
 
+#include "pairs.h"
 #include "prefetch.h"
 #include "task.h"
-#include "vec.h"
 
 namespace varattn::VARATTN_ISA {
 
@@ -18,11 +18,12 @@ struct Product {
   int a_m_stride, a_k_stride;
   const float* b;
   int b_pitch;
+  bool paired;                    // A and B hold pairs along k: see pairs.h
   bool add = false;               // add to C instead of replacing it,
   const float* rescale = nullptr;  // first multiplying C's row m by rescale[m], if given
 };
 
-template <int M, int N>
+template <int M, int N, bool kPaired>
 void multiply_tile(const Product& p, int m0, int n0, Range depth) {
   const Offset a_m = p.a_m_stride, a_k = p.a_k_stride, b_pitch = p.b_pitch, c_pitch = p.c_pitch;
   const float* a = p.a + m0 * a_m + depth.begin * a_k;
@@ -40,9 +41,11 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
     for (int n = 0; n < N; ++n) row[n] = load(b + n * kLanes);
 #pragma GCC unroll 6
     for (int m = 0; m < M; ++m) {
-      const Vec factor = splat(a[m * a_m]);
+      const Vec factor = Vec(Bits{} + load<uint32_t>(a + m * a_m));
 #pragma GCC unroll 4
-      for (int n = 0; n < N; ++n) sum[m][n] = fma(factor, row[n], sum[m][n]);
+      for (int n = 0; n < N; ++n) {
+        sum[m][n] = (kPaired ? fma_of_pairs : fma)(factor, row[n], sum[m][n]);
+      }
     }
     a += a_k;
     b += b_pitch;
@@ -66,10 +69,12 @@ void multiply_tile(const Product& p, int m0, int n0, Range depth) {
 }
 
 template <int... I>
-VARATTN_INLINE auto tile_of_shape(int rows, int vectors, std::integer_sequence<int, I...>) {
-  static constexpr void (*tiles[])(const Product&, int, int, Range) = {
-      multiply_tile<I / kWidth + 1, I % kWidth + 1>...};
-  return tiles[(rows - 1) * kWidth + vectors - 1];
+VARATTN_INLINE auto tile_of_shape(bool paired, int rows, int vectors,
+                                  std::integer_sequence<int, I...>) {
+  static constexpr void (*tiles[][sizeof...(I)])(const Product&, int, int, Range) = {
+      {multiply_tile<I / kWidth + 1, I % kWidth + 1, false>...},
+      {multiply_tile<I / kWidth + 1, I % kWidth + 1, kMayPair>...}};
+  return tiles[paired][(rows - 1) * kWidth + vectors - 1];
 }
 
 // The part of a strip's work that the mask leaves.
@@ -95,8 +100,9 @@ VARATTN_INLINE void multiply(const Product& product, Range rows, Prefetcher& pre
       const Range depth = extents[i].depth, vectors = overlap(extents[i].vectors, {n, n + kWidth});
       if (depth.empty() || vectors.empty()) continue;
       prefetcher.step();
-      const auto tile = tile_of_shape(lesser(kStrip, rows.end - m), vectors.size(), shapes);
-      tile(product, m, vectors.begin, depth);
+      const int height = lesser(kStrip, rows.end - m);
+      const auto tile = tile_of_shape(product.paired, height, vectors.size(), shapes);
+      tile(product, m, vectors.begin, product.paired ? pairs_of(depth) : depth);
     }
   }
 }

@@ -47,7 +47,7 @@ struct Task {
 
   // In a forest, `progress` counts the pack's keys, and is complemented when the task ends. The
   // three fields before it are not used.
-  const Link* path;  // from its own sequence up to the root; null outside a forest
+  const Link* path;  // from its own sequence up to the root or the window's end; null outside a forest
   int links;
   int earlier;  // how many tasks of this tree and head come before it
 };

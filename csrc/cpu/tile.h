@@ -10,6 +10,9 @@
 
 namespace varattn::VARATTN_ISA {
 
+// The columns of a head in one run of q.k, so that its piece of the panel stays in the nearest cache.
+constexpr int kDepth = 128;
+
 VARATTN_INLINE int whole_panels(int rows) { return (rows + kPanel - 1) / kPanel * kPanel; }
 VARATTN_INLINE Range shifted(Range range, int by) { return {range.begin + by, range.end + by}; }
 
@@ -39,6 +42,7 @@ struct TaskRows : SharedScratch {
   const int count;
   const Offset first_stat;  // row 0's place in row_max, log_sum and delta
   const float to_log2;      // turns a difference of logits into an exponent of 2
+  const bool paired;        // the products are in bfloat16: see pairs.h
   mutable Prefetcher prefetcher;
   Range seeing = {};  // in a forest, the pack's tokens from the first to the last that sees a key
 
@@ -46,14 +50,16 @@ struct TaskRows : SharedScratch {
   Band band;
   int key_sequence, key_start, gap;
 
-  TaskRows(const SharedScratch& scratch, const Params& params, const Task& given)
+  TaskRows(const SharedScratch& scratch, const Params& params, const Task& given, bool may_pair)
       : SharedScratch(scratch),
         p(params),
         task(given),
         count(task.rows.size()),
         first_stat((Offset(task.kv_head) * p.queries.tokens + query_start()) * p.group +
                    task.rows.begin),
-        to_log2(p.scale * kLog2E) {
+        to_log2(p.scale * kLog2E),
+        // Decoding multiplies in float32, and its backward must round a logit as it did.
+        paired(may_pair && p.dtype == Dtype::bfloat16 && !decodes(p, own_band(p, task.sequence))) {
     const int start = query_start(), lanes = vectors_for(count) * kLanes;
     int query = task.rows.begin / p.group, member = task.rows.begin % p.group;
     for (int r = 0; r < lanes; ++r) {
@@ -83,6 +89,7 @@ struct TaskRows : SharedScratch {
   int query_start() const { return tokens_of(p.queries, task.sequence).begin; }
   Range keys_of(Range rows) const { return {first_key[rows.begin], end_key[rows.end - 1]}; }
   Range seen(Range keys) const { return overlap(keys, keys_of({0, count})); }
+  Range packed(int index) const { return shifted(seen(block(index)), -index * kKeyBlock); }
   Range panel(int first) const { return {first, lesser(first + kPanel, count)}; }
   Range block(int index) const {
     return {index * kKeyBlock, lesser((index + 1) * kKeyBlock, band.keys)};
@@ -95,6 +102,12 @@ struct TaskRows : SharedScratch {
       prefetch_after(from, r);
       from.read(token[r], head[r], to);
     }
+  }
+
+  // Turns packed rows into the columns of a panel.
+  void to_panel(const float* rows, int count, int size, float* panel) const {
+    transpose_rows(rows, count, size, panel);
+    if (paired) pair_rows<true>(panel, panel, kPanelPitch, {0, size}, count);
   }
 
   VARATTN_INLINE void prefetch_after(const Tensor& tensor, int row) const {
@@ -156,11 +169,13 @@ struct Tile {
 
   // scores[j, r] = by_key[j, :] . panel[:, r], for whole vectors in which some row sees key j.
   void dot(const float* by_key, const float* panel, int size, float* scores) const {
-    const Product product{scores, kPanelPitch, by_key, pitch_for(size), 1, panel, kPanelPitch};
-    multiply(product, keys, all.prefetcher, [&](Range strip) {
-      const Range seeing = rows_of(strip);
-      return Extent{{0, size}, {seeing.begin / kLanes, vectors_for(seeing.end)}};
-    });
+    Product product{scores, kPanelPitch, by_key, pitch_for(size), 1, panel, kPanelPitch, all.paired};
+    for (int d = 0; d < size; d += kDepth, product.add = true) {
+      multiply(product, keys, all.prefetcher, [&](Range strip) {
+        const Range seeing = rows_of(strip), depth{d, lesser(d + kDepth, size)};
+        return Extent{depth, {seeing.begin / kLanes, vectors_for(seeing.end)}};
+      });
+    }
   }
 
   // `dot` from packed rows, summed in the order of decode.h. The backward must round a logit as the
@@ -179,7 +194,8 @@ struct Tile {
   void add_to_rows(const float* scores, const float* by_key, int size, float* by_row,
                    const float* rescale = nullptr) const {
     const int pitch = pitch_for(size);
-    const Product product{by_row, pitch, scores, 1, kPanelPitch, by_key, pitch, true, rescale};
+    const Product product{by_row, pitch, scores, 1, kPanelPitch,
+                          by_key, pitch, all.paired, true, rescale};
     multiply(product, {0, rows}, all.prefetcher,
              [&](Range strip) { return Extent{keys_of(strip), {0, vectors_for(size)}}; });
   }
@@ -187,7 +203,8 @@ struct Tile {
   // by_key[j, :] += sum over r of scores[j, r] * by_row[r, :]
   void add_to_keys(const float* scores, const float* by_row, int size, float* by_key) const {
     const int pitch = pitch_for(size);
-    multiply({by_key, pitch, scores, kPanelPitch, 1, by_row, pitch, true}, keys, all.prefetcher,
+    const Product product{by_key, pitch, scores, kPanelPitch, 1, by_row, pitch, all.paired, true};
+    multiply(product, keys, all.prefetcher,
              [&](Range strip) { return Extent{rows_of(strip), {0, vectors_for(size)}}; });
   }
 };
@@ -248,9 +265,21 @@ struct Column {
     return Ints(bits) >= int32_t(p.drop_below) ? splat(p.kept_scale) : Vec{};
   }
 
-  // Zeroes the tile's other keys: a strip that straddles two columns reads some of them.
+  // The keys that a product may read here, as a strip can straddle two columns.
+  VARATTN_INLINE Range near_keys() const {
+    return overlap({keys.begin - kStrip, keys.end + kStrip}, tile.keys);
+  }
+
+  // For `add_to_rows` and for `add_to_keys`. The second overwrites earlier columns.
+  VARATTN_INLINE void pair_keys(const float* scores, float* to) const {
+    pair_rows<false>(scores + lane, to + lane, kPanelPitch, near_keys(), kLanes);
+  }
+  VARATTN_INLINE void pair_lanes(float* scores) const {
+    pair_columns<false>(scores, kPanelPitch, near_keys(), {lane, lane + kLanes});
+  }
+
   VARATTN_INLINE void clear_unseen(float* scores) const {
-    const Range near = overlap({keys.begin - kStrip, keys.end + kStrip}, tile.keys);
+    const Range near = near_keys();
     for (int j = near.begin; j < lesser(keys.begin, near.end); ++j) set(scores, j, Vec{});
     for (int j = greater(keys.end, near.begin); j < near.end; ++j) set(scores, j, Vec{});
   }

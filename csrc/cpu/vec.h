@@ -185,11 +185,14 @@ VARATTN_INLINE Vec from_bfloat16(Halves x) {
 #endif
 }
 
-// Rounds to nearest, ties to even.
-VARATTN_INLINE Halves to_bfloat16(Vec x) {
+// In the high half of each lane. Rounds to nearest, ties to even.
+VARATTN_INLINE Bits rounded_to_bfloat16(Vec x) {
   const Bits bits = Bits(x);
-  const Bits rounded = (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
-  return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7FC0u, Halves);
+  return x == x ? bits + 0x7FFFu + (bits >> 16 & 1u) : Bits{} + 0x7FC00000u;
+}
+
+VARATTN_INLINE Halves to_bfloat16(Vec x) {
+  return __builtin_convertvector(rounded_to_bfloat16(x) >> 16, Halves);
 }
 
 VARATTN_INLINE Vec from_float16(Halves x) {

@@ -25,7 +25,9 @@ FORWARD = ("out", "lse")
 
 
 @with_caches
-@pytest.mark.parametrize(("name", "page_size"), [*zip(DECODING, [16, 1, 7, 999, 48], strict=True)])
+@pytest.mark.parametrize(
+    ("name", "page_size"), [*zip(DECODING, [16, 1, 7, 999, 48, 64], strict=True)]
+)
 def test_table(target, name, page_size):
     problem = draw(target.fitted(CASES[name]))
     results = forward(problem, target, page_size, heads_first=page_size == 7)

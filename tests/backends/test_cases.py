@@ -31,16 +31,16 @@ def test_the_torch_backend_across_its_tiles():
     check(draw(dataclasses.replace(case, alibi="sequence", sinks=True)), Target("torch"))
 
 
-def test_head_size_512_is_refused_by_name_and_otherwise_falls_back(target, monkeypatch):
-    problem = draw(Case([20, 9], size=512, dtype=target.dtype(), options=CAUSAL))
+def test_too_large_a_head_is_refused_by_name_or_else_falls_back(target, monkeypatch):
+    problem = draw(Case([20, 9], size=520, dtype=target.dtype(), options=CAUSAL))
     want = check(problem, target._replace(backend="torch"))
     if target.backend == "torch":
         return
-    with pytest.raises(ValueError, match="the head size is 512"):
+    with pytest.raises(ValueError, match="the head size is 520"):
         solve(problem, target)
     monkeypatch.setattr(backends, "kernels_for", lambda x: (target.backend,))
     monkeypatch.setattr(diagnostics, "warned", set())
-    with pytest.warns(RuntimeWarning, match=f"'{target.backend}' cannot run: the head size is 512"):
+    with pytest.warns(RuntimeWarning, match=f"'{target.backend}' cannot run: the head size is 520"):
         got = solve(problem, target._replace(backend=None))
     assert all(torch.equal(got[name], want[name]) for name in want)
 

@@ -63,7 +63,7 @@ def test_the_argument_beats_the_environment_which_beats_the_default(monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("how", "words"), [({"size": 512}, "head size is 512"), ({"dtype": torch.float64}, "float64")]
+    ("how", "words"), [({"size": 513}, "head size is 513"), ({"dtype": torch.float64}, "float64")]
 )
 def test_past_the_kernels_limits(how, words):
     assert_falls_back_with_one_warning(words, **how)
@@ -132,7 +132,7 @@ class TestWithTheCudaBackend:
         [
             ({"dtype": torch.float32}, "no torch.float32 kernel for sm_75; use torch.float16, "),
             ({"dtype": torch.bfloat16}, "no torch.bfloat16 kernel for sm_75; use torch.float16, "),
-            ({"dtype": torch.float16, "size": 136}, "is 136; use heads of at most 128"),
+            ({"dtype": torch.float16, "size": 264}, "is 264; use heads of at most 256"),
         ],
     )
     def test_what_a_t4_cannot_do(self, how, words):

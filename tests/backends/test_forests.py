@@ -1,5 +1,6 @@
 """Sequences with parents. The table of cases has forests too."""
 
+import contextlib
 import dataclasses
 from unittest import mock
 
@@ -11,6 +12,7 @@ from tests.accuracy import check, judge
 from tests.cases import CASES, CAUSAL, chain, forest_with_every_feature, random_forest
 from tests.problem import Case, boundaries, draw, solve
 from tests.targets import Target
+from tools.gpusim.interpreter import interpreted
 from varattn import reference
 from varattn.plan import checks
 
@@ -65,6 +67,24 @@ def test_a_query_that_sees_no_key_passes_nothing_on(target):
     problem.dout[29:150] = problem.dout[162:] = torch.nan
     got = solve(problem, target)
     assert all(torch.equal(got[name], want[name]) for name in want)
+
+
+@pytest.mark.parametrize("target", ["triton", "cuda"], indirect=True)
+def test_a_walk_up_a_chain_ends_where_the_window_does(target):
+    """With no GPU, the bytes that the forward loads show it."""
+    loads = []
+    for count in (6, 18):
+        case = Case(
+            [2] * count, heads=(1, 1), parents=chain(count), options={"window_size": (3, 0)}
+        )
+        problem = draw(target.fitted(case))
+        with interpreted() if target.interpreted else contextlib.nullcontext() as run:
+            judge(solve(problem, target), problem, target.device)
+        if run is not None:
+            loads.append(run.launches[0][2]["load"])
+        elif target.stand_in is not None:
+            loads.append(target.stand_in.launches[-3].counts["load"])
+    assert not loads or loads[1] < 3.6 * loads[0]
 
 
 def test_roots_alone_have_the_dropout_of_a_plain_pack():

@@ -59,6 +59,17 @@ def test_neighbours_change_no_bit(target, filler):
     assert not same_bits(by_token(before, slice(37)), by_token(after, slice(37)))
 
 
+@pytest.mark.parametrize("sizes", [(160, 160), (192, 192), (320, 320), (576, 512)], ids=str)
+def test_large_heads_twice_and_beside_nan_change_no_bit(target, sizes):
+    case = Case([5, 37, 3], None, (2, 1), *sizes, torch.bfloat16, options=CAUSAL)
+    problem = draw(target.fitted(case))
+    judge(before := solve(problem, target), problem, target.device)
+    for name in ROWS:
+        getattr(problem, name)[:5] = getattr(problem, name)[42:] = torch.nan
+    after = solve(problem, target)
+    assert same_bits(by_token(before, slice(5, 42)), by_token(after, slice(5, 42)))
+
+
 @pytest.mark.long
 def test_same_bits_twice_and_reordered(target, threads):
     threads(2)

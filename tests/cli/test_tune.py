@@ -322,6 +322,7 @@ def test_a_models_layers_on_its_datas_lengths(command, monkeypatch, tmp_path):
         ("qwen2", Layer(32, 32, 128, 128)),
         ("gemma2", Layer(8, 4, 256, 256, window=4096, softcap=50.0)),
         ("gemma3", Layer(8, 4, 256, 256, window=4096)),
+        ("gemma4", Layer(8, 4, 512, 512)),
         ("gpt_oss", Layer(64, 8, 64, 64, window=128, sinks=True)),
         ("deepseek_v3", Layer(128, 128, 192, 128)),
         ("gpt2", Layer(12, 12, 64, 64)),

@@ -34,8 +34,7 @@ def tokens_computed(model, batch):
 
 class TestImages:
     @pytest.mark.parametrize("kind", KINDS)
-    def test_only_equal_pictures_are_shared(self, kind, monkeypatch):
-        monkeypatch.setenv("VARATTN_BACKEND", "torch" if kind == "gemma4" else "")  # heads of 512
+    def test_only_equal_pictures_are_shared(self, kind):
         theirs = eager(kind, tiny.IMAGE_TEXT)
         ours, same = autopacked(theirs), labelled(theirs, [0, 0, 1, 2])
         for batch in (same, labelled(theirs, [0, 0, 1, 2], "left")):

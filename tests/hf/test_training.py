@@ -1,11 +1,16 @@
 """Packed training against padded eager training, in every loss and the final weights."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.models import DEVICE, FAMILIES, examples, flattened, gradients, pair, tiny, with_labels
+from tools.gpusim.cuda_driver import CudaDriver, attached
+from tools.gpusim.driver import active
+from tools.gpusim.emulator import EmulatingDriver
 
 
 def train(model, collate):
@@ -55,6 +60,49 @@ def test_every_backend_under_a_model(target, monkeypatch):
         got = gradients(ours.to(target.device), batch)
     for name, grad in want.items():
         assert (got[name].to(DEVICE) - grad).norm() <= 3 * (baseline[name] - grad).norm(), name
+
+
+@pytest.mark.filterwarnings("error::varattn.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("kind", "card"),
+    [("gemma4", "cpu"), ("gemma4", "sm_80"), ("gemma4", "sm_120"), ("gemma3", "sm_75")],
+)
+def test_a_gemma_with_its_real_head_sizes(kind, card, monkeypatch):
+    """Behind a stand-in card it runs the compiled kernels, in float16."""
+    how = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    how |= {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 8}
+    how |= {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
+    how |= {"vocab_size_per_layer_input": 64} if kind == "gemma4" else {}
+    stand_in, sizes = nullcontext(), set()
+    if card != "cpu":
+        name = "cuda" if card == "sm_75" else "triton"
+        monkeypatch.setattr("varattn.backends.kernels_for", lambda _: (name,))
+        stand_in = attached(CudaDriver(card)) if name == "cuda" else active(EmulatingDriver(card))
+
+    def losses(attention, collate, mixed=card != "cpu"):
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(f"{kind}_text", **how)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+        sizes.update(x.self_attn.head_dim for x in model.model.layers)
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01), []
+        batch = {n: x.cpu() for n, x in collate(examples([9, 20, 3])).items()}
+        for _ in range(3):
+            with torch.autocast("cpu", torch.float16, enabled=mixed):
+                found.append(model(**batch).loss)
+            found[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(found).detach()
+
+    want = losses("eager", with_labels, mixed=False)
+    # In mixed precision the bar is the error that eager attention then makes.
+    bar = 2e-5 + 3 * (losses("eager", with_labels) - want).abs().max()
+    with stand_in as driver:
+        got = losses("varattn", flattened)
+    assert sizes == ({256, 512} if kind == "gemma4" else {256})
+    assert want[-1] < want[0] - 0.1
+    assert card == "cpu" or len(driver.launches) >= 3 * 2 * 3
+    assert (got - want).abs().max() <= bar
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -56,7 +56,7 @@ def faults(one: Compiled) -> list[str]:
 
 def print_table(targets: list[str], group: int) -> bool:
     """True if there is a fault."""
-    jobs = [(arch, size) for arch in targets for size in (64, 128)]
+    jobs = [(arch, size) for arch in targets for size in (64, 128, 256)]
     compiled: list[Compiled] = []
     for done, job in enumerate(jobs, start=1):
         compiled += compile_kernels(*job, group)

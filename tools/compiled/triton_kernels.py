@@ -43,7 +43,7 @@ def tile_classes(arch: str) -> list[TileClass]:
     has_tf32 = arch.startswith("sm_") or arch == "gfx942"
     precisions = ("half", "tf32", "float32") if has_tf32 else ("half", "float32")
     kinds = []
-    for precision, size in itertools.product(precisions, (64, 128, 256)):
+    for precision, size in itertools.product(precisions, (64, 128, 256, 512)):
         short, long = (TileClass(arch, precision, size, length) for length in ("short", "long"))
         kinds += [short] if choose(short) == choose(long) else [short, long]
     return kinds
@@ -94,10 +94,13 @@ def _float32_products(precision: str) -> Iterator[None]:
 
 
 def faults(one: Compiled) -> list[str]:
-    """Every row must fit. Plain 16-bit attention at 64 and 128 must meet the table's claims too."""
+    """Every row must fit. Plain attention at 512 must not spill beside tensor cores, and in 16 bits
+    at 64 and 128 must meet all the table's claims."""
     found = [] if one.used == one.wanted else ["does not fit"]
     kind, loops = one.kind, one.report.loops
     known = kind.arch != UNKNOWN_CARD
+    if kind.head_size > 256 and not one.features and any(x.matrix and x.spills for x in loops):
+        found.append("spills")
     if one.features or kind.precision != "half" or kind.head_size > 128 or not known:
         return found
     if not loops or not all(loop.matrix for loop in loops):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 UNBOUNDED = 2**31 - 1  # a window side that reaches every key
 MAX_ROWS = 2**31 - 1024  # tokens x group size; the margin keeps a tile's overhang inside int32
-MAX_KERNEL_HEAD_SIZE = 256
+MAX_KERNEL_HEAD_SIZE, MAX_KERNEL_VALUE_SIZE = 576, 512  # as absorbed latent attention has
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 NO_GRADIENT_OVER_A_CACHE = (
     "varattn has no gradient over a cache (block_table or flash_attn_with_kvcache); call it under "
@@ -238,7 +238,10 @@ def past_kernel_limits(call: Call) -> str | None:
     """Why no hand-written kernel takes this call, and the cure; None if they do."""
     if call.q.dtype not in KERNEL_DTYPES:
         return f"it has no {call.q.dtype} kernel; use float32, bfloat16 or float16"
-    size = max(call.q.shape[2], call.v.shape[-1])
-    if size > MAX_KERNEL_HEAD_SIZE:
-        return f"the head size is {size}; use heads of at most {MAX_KERNEL_HEAD_SIZE}"
+    size, value_size = call.q.shape[2], call.v.shape[-1]
+    if size > MAX_KERNEL_HEAD_SIZE or value_size > MAX_KERNEL_VALUE_SIZE:
+        return (
+            f"the head size is {max(size, value_size)}; use heads of at most "
+            f"{MAX_KERNEL_HEAD_SIZE} for q and k, and {MAX_KERNEL_VALUE_SIZE} for v"
+        )
     return None

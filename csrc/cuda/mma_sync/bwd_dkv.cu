@@ -19,15 +19,15 @@ struct RowStats {
 
   static VARATTN_INLINE RowStats fetch(const Params& p, const KeyTile& tile, int first_row,
                                        int end) {
-    const int row = first_row + threadIdx.x;
-    if (threadIdx.x >= kStep || row >= end) return {};
+    const int row = first_row + thread();
+    if (thread() >= kStep || row >= end) return {};
     const Offset at = tile.stat_index(p, row);
     return {{p.row_max[at], p.log_sum[at], p.delta[at]}, slope_of(p, tile, row)};
   }
 
   VARATTN_INLINE void store_to_shared(Shared stats) const {
-    if (threadIdx.x >= kStep) return;
-    ptx::store_shared(stats + threadIdx.x * sizeof(RowStats),
+    if (thread() >= kStep) return;
+    ptx::store_shared(stats + thread() * sizeof(RowStats),
                       Chunk{__float_as_uint(softmax.row_max), __float_as_uint(softmax.log_sum),
                             __float_as_uint(softmax.delta), __float_as_uint(slope)});
   }
@@ -60,9 +60,8 @@ VARATTN_INLINE void store_gradient(const Params& p, const KeyTile& tile, const R
   }
 }
 
-}  // namespace
-
-extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dkv(const Params p) {
+template <bool kDk, bool kDv>
+VARATTN_INLINE void compute_gradients(const Params& p) {
   KeyTile tile(p);
   if (tile.idle) return;
   Range walk = split_of(tile.walk);
@@ -91,14 +90,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dkv(const 
       const auto row = [&](int j) {
         return scoring.row(tile, first_row + column_in_row(j), kAlibi ? stats_of(j).slope : 0.0f);
       };
-      Sums<kStep> s = row_products(k, pipeline.a()), softcap_derivative;
+      Sums<kStep> s = head_products<0>(k, pipeline.a()), softcap_derivative;
       VARATTN_UNROLLED(j, s.kColumns) {
         const Scoring::Row its_row = row(j);
         VARATTN_UNROLLED(i, kLaneRows) {
           softcap_derivative(i, j) = scoring.to_logit(s(i, j), its_row, key(i));
         }
       }
-      Sums<kStep> ds = row_products(v, pipeline.b());
+      Sums<kStep> ds = kDk ? head_products<1>(v, pipeline.b()) : Sums<kStep>{};
       tile.mask(s, first_row);
       VARATTN_UNROLLED(j, s.kColumns) {
         const Softmax softmax = stats_of(j).softmax;
@@ -111,8 +110,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dkv(const 
           s(i, j) = kept ? probability : 0.0f;
         }
       }
-      add_weighted(dv, s.rounded(), pipeline.b());
-      add_weighted(dk, ds.rounded(), pipeline.a());
+      if (kDv) add_weighted(dv, s.rounded(), pipeline.b());
+      if (kDk) add_weighted(dk, ds.rounded(), pipeline.a());
     }
     if (!tile.next_relative(p)) break;
     walk = split_of(tile.walk);
@@ -120,7 +119,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dkv(const 
     fetched = RowStats::fetch(p, tile, walk.begin, walk.end);
   }
 
-  store_gradient(p, tile, p.dk, p.dk_sum, dk, p.scale, pipeline.final_staging_buffer());
-  store_gradient(p, tile, p.dv, p.dv_sum, dv, scoring.kept_scale(),
-                 pipeline.final_staging_buffer());
+  const Shared staging = pipeline.final_staging_buffer();
+  if (kDk) store_gradient(p, tile, p.dk, p.dk_sum, dk, p.scale, staging);
+  if (kDv) store_gradient(p, tile, p.dv, p.dv_sum, dv, scoring.kept_scale(), staging);
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kParts * kThreads, 1)
+    varattn_bwd_dkv(const Params p) {
+  if (kParts == 1) return compute_gradients<true, true>(p);
+  // With the partners' exchange, a warp has too few registers for both sums at once.
+  compute_gradients<false, true>(p);
+  __syncthreads();
+  compute_gradients<true, false>(p);
 }

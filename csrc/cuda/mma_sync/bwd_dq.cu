@@ -5,7 +5,8 @@
 
 using namespace varattn;
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dq(const Params p) {
+extern "C" __global__ void __launch_bounds__(kParts * kThreads, 1)
+    varattn_bwd_dq(const Params p) {
   Tile<Axis::queries> tile(p);
   if (tile.idle) return;
   // The other rows see no key. They get no gradient, whatever they hold.
@@ -30,10 +31,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dq(const P
   const auto q = pending_q.to_registers(pipeline.staging_buffer());
   auto dout = pending_dout.to_registers(pipeline.staging_buffer());
   auto out = pending_out.to_registers(pipeline.staging_buffer());
+  Sums<8> dots;
+  VARATTN_UNROLLED(i, kLaneRows) dots(i, 0) = row_dot(dout, out, i);
+  add_partners<0>(dots);
   VARATTN_UNROLLED(i, kLaneRows) {
-    const float delta = softmax[i].delta + row_dot(dout, out, i);
+    const float delta = softmax[i].delta + dots(i, 0);
     softmax[i].delta = softmax[i].log_sum == infinity() ? 0.0f : delta;
-    if (leads_quad() && tile.row(i) < tile.owned) {
+    if (is_last_part() && leads_quad() && tile.row(i) < tile.owned) {
       p.delta[tile.stat_index(p, tile.row(i))] = softmax[i].delta;
     }
   }
@@ -45,11 +49,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_bwd_dq(const P
       if (!tile.sees(first_key)) continue;
 
       const auto key = [&](int j) { return tile.from_own_start(first_key + column_in_row(j)); };
-      Sums<kStep> s = row_products(q, pipeline.a()), softcap_derivative;
+      Sums<kStep> s = head_products<0>(q, pipeline.a()), softcap_derivative;
       VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
         softcap_derivative(i, j) = scoring.to_logit(s(i, j), rows[i], key(j));
       }
-      Sums<kStep> dp = row_products(dout, pipeline.b());
+      Sums<kStep> dp = head_products<1>(dout, pipeline.b());
       tile.mask(s, first_key);
       VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
         const bool kept = scoring.kept(rows[i], key(j));

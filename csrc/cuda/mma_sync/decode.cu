@@ -4,7 +4,8 @@
 
 using namespace varattn;
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_decode(const Params p) {
+extern "C" __global__ void __launch_bounds__(kParts * kThreads, 1)
+    varattn_decode(const Params p) {
   static_assert(kBlockRows == 16, "the launcher and Partials count on it");
   const int number = blockIdx.x / kDecodeTiles;
   Tile<Axis::queries> tile(p, number / p.kv_heads, number % p.kv_heads,
@@ -32,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_decode(const P
     store_rows(results, tile.first, tile.live, softmax.out);
     VARATTN_UNROLLED(i, kLaneRows) {
       const float2 stats = {softmax.row_max[i], quad_sum(softmax.row_sum[i])};
-      if (leads_quad() && tile.row(i) < tile.live) {
+      if (is_last_part() && leads_quad() && tile.row(i) < tile.live) {
         *reinterpret_cast<float2*>(results.at(tile.row(i), kValueSize)) = stats;
       }
     }

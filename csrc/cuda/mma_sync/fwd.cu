@@ -4,7 +4,8 @@
 
 using namespace varattn;
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_fwd(const Params p) {
+extern "C" __global__ void __launch_bounds__(kParts * kThreads, 1)
+    varattn_fwd(const Params p) {
   if (warp() == 0) check_indices<kForest, kCached>(p);
   Tile<Axis::queries> tile(p);
   if (tile.idle || tile.decodes(p)) return;

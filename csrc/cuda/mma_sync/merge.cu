@@ -5,8 +5,9 @@
 
 using namespace varattn;
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_merge(const Params p) {
-  static_assert(kThreads == kWarpSize && kValueSize <= 4 * kWarpSize, "one warp covers a row");
+extern "C" __global__ void __launch_bounds__(kParts * kThreads, 1)
+    varattn_merge(const Params p) {
+  static_assert(kThreads == kWarpSize && kValueSize <= 4 * kWarpSize, "a warp covers its part");
   const Tile<Axis::queries> tile(p, blockIdx.x / p.kv_heads, blockIdx.x % p.kv_heads, 0);
   const int column = 4 * lane();
   if (!tile.decodes(p) || column >= kValueSize) return;
@@ -21,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) varattn_merge(const Pa
 #pragma unroll 8
     for (int split = 0; split < (row < tile.live ? splits : 0); ++split) {
       const float* const partial = partials.of_split(split).at(row, 0);
-      const float2 stats = *reinterpret_cast<const float2*>(partial + kValueSize);
+      const float2 stats = *reinterpret_cast<const float2*>(partial + (kParts - part()) * kValueSize);
       const float4 x = *reinterpret_cast<const float4*>(partial + column);
       const float new_max = fmaxf(row_max, stats.x);
       const float rescale = scoring.weight(row_max, new_max);

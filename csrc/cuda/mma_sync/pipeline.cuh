@@ -1,6 +1,7 @@
 // Brings the next step's rows into shared memory while this step's are used.
 #pragma once
 
+#include "mma_sync/partner.cuh"
 #include "mma_sync/transfers.cuh"
 
 namespace varattn {
@@ -58,8 +59,8 @@ class Pipeline {
  public:
   VARATTN_INLINE Pipeline(Source<kHeadSize, Group> a, Source<kValueSize, Group> b, Range rows)
       : a_stream(a), b_stream(b), ahead(rows) {
-    __shared__ __align__(128) char stages[2 * kStageBytes];
-    ready = __cvta_generic_to_shared(stages);
+    __shared__ __align__(128) char stages[kParts * 2 * kStageBytes];
+    ready = __cvta_generic_to_shared(stages) + part() * 2 * kStageBytes;
     both = 2 * ready + kStageBytes;
     fetch();
   }
@@ -89,8 +90,10 @@ class Pipeline {
 
   // A warp's own shared memory, for moving its rows between global memory and registers. It borrows
   // the stage that is idle: one before the first step, and the other after the last.
-  VARATTN_INLINE Shared staging_buffer() const { return ready + warp() * kStagingBytes; }
-  VARATTN_INLINE Shared final_staging_buffer() const { return filling() + warp() * kStagingBytes; }
+  VARATTN_INLINE Shared staging_buffer() const { return ready + warp_in_part() * kStagingBytes; }
+  VARATTN_INLINE Shared final_staging_buffer() const {
+    return filling() + warp_in_part() * kStagingBytes;
+  }
 };
 
 }  // namespace varattn

@@ -57,6 +57,11 @@ VARATTN_INLINE void store_shared(Shared to, Pair pair) {
   asm volatile("st.shared.b32 [%0], %1;" : : "r"(to), "r"(pair) : "memory");
 }
 
+// Waits until two warps have come with this name, which is 1 to 15.
+VARATTN_INLINE void meet_in_pairs(int name) {
+  asm volatile("bar.sync %0, 64;" : : "r"(name) : "memory");
+}
+
 // A chunk on its way to shared memory. It is there after `finish` and then `wait_for_copies`.
 #if __CUDA_ARCH__ >= 800
 struct Copy {

@@ -109,10 +109,10 @@ class Tile {
   }
 
 #if VARATTN_CACHED
-  VARATTN_INLINE CachedMatrix keys(const Params& p) const {
+  VARATTN_INLINE CachedMatrix<kHeadSize> keys(const Params& p) const {
     return {p, p.k, p.cache.k_page_stride, sequence, kv_head};
   }
-  VARATTN_INLINE CachedMatrix values(const Params& p) const {
+  VARATTN_INLINE CachedMatrix<kValueSize> values(const Params& p) const {
     return {p, p.v, p.cache.v_page_stride, sequence, kv_head};
   }
 #else

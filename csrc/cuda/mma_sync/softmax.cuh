@@ -28,7 +28,7 @@ struct OnlineSoftmax {
       if (!tile.sees(first_key)) continue;
 
       const auto key = [&](int j) { return tile.from_own_start(first_key + column_in_row(j)); };
-      Sums<kStep> s = row_products(q, pipeline.a());
+      Sums<kStep> s = head_products<0>(q, pipeline.a());
       VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(j, s.kColumns) {
         scoring.to_logit(s(i, j), rows[i], key(j));
       }
@@ -53,6 +53,7 @@ struct OnlineSoftmax {
 
 VARATTN_INLINE void store_stats(const Params& p, const Tile<Axis::queries>& tile, int row,
                                 bool empty, float row_max, float row_sum) {
+  if (!is_last_part()) return;
   const float log_sum = __log2f(row_sum);
   p.lse[tile.lse_index(p, row)] = empty ? -infinity() : row_max * p.scale + log_sum * kLn2;
   p.row_max[tile.stat_index(p, row)] = empty ? 0.0f : row_max;

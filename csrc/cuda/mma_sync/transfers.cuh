@@ -15,7 +15,7 @@ struct Matrix {
   VARATTN_INLINE Matrix(const Rows& rows, int token, int head)
       : rows(rows),
         first(static_cast<Element*>(rows.data) + token * rows.token_stride +
-              head * rows.head_stride) {}
+              head * rows.head_stride + part() * Width) {}
 
   // The launcher keeps strides under 2^32, so each 64-bit product is one instruction.
   VARATTN_INLINE Element* at(unsigned r, unsigned column) const {
@@ -33,6 +33,7 @@ struct Matrix {
 };
 
 // One sequence's keys, or its values, under one key head of a cache.
+template <int Width>
 struct CachedMatrix {
   const Params& p;
   const Rows& rows;
@@ -41,7 +42,7 @@ struct CachedMatrix {
 
   VARATTN_INLINE unsigned short* at(unsigned key, unsigned column) const {
     const PageSlot found = find_in_cache(p, sequence, key);
-    const Matrix<0, 1> page(rows, 0, head);
+    const Matrix<Width, 1> page(rows, 0, head);
     return page.at(found.slot, column) + found.page * page_stride;
   }
 
@@ -51,7 +52,7 @@ struct CachedMatrix {
 // What a pipeline's rows come from. The backward never has a cache.
 #if VARATTN_CACHED
 template <int Width, int Group>
-using Source = CachedMatrix;
+using Source = CachedMatrix<Width>;
 #else
 template <int Width, int Group>
 using Source = Matrix<Width, Group>;
@@ -87,11 +88,18 @@ struct Share {
   static VARATTN_INLINE int down(int n) { return n / Tile::kSlabs * (Threads / 8); }
 };
 
-// The shared memory through which one warp reads and writes its own rows.
+// The shared memory through which one warp reads and writes its own rows. In a block of two parts
+// there is room for one slab, so the slabs go through in rounds.
 template <int Width>
 using StagingTile = SharedTile<kWarpRows, Width, false>;
 constexpr int kWidest = kHeadSize > kValueSize ? kHeadSize : kValueSize;
-constexpr int kStagingBytes = StagingTile<kWidest>::kBytes;
+constexpr int kStagingBytes = StagingTile<kParts == 1 ? kWidest : 64>::kBytes;
+template <int Width>
+constexpr int kRounds = kParts == 1 ? 1 : StagingTile<Width>::kSlabs;
+
+VARATTN_INLINE bool is_in_round(int round, int column) {
+  return kParts == 1 || column / 64 == round;
+}
 
 // A load of the warp's rows that has been issued and not yet waited for. Several can overlap.
 template <int Width>
@@ -110,14 +118,19 @@ class PendingLoad {
   }
 
   VARATTN_INLINE Operand<Width> to_registers(Shared staging) const {
-    const StagingTile<Width> tile = {staging, 0};
-    VARATTN_UNROLLED(n, Lanes::kChunks) ptx::store_shared(Lanes::place(tile, n), chunks[n]);
-    __syncwarp();
     Operand<Width> rows;
-    VARATTN_UNROLLED(m, kWarpRows / 16) VARATTN_UNROLLED(k, rows.kSquares) {
-      rows.squares[m][k] = ptx::load_matrices(tile.at(lane() % 16, lane() / 16, 16 * m, 2 * k));
+    VARATTN_UNROLLED(round, kRounds<Width>) {
+      const StagingTile<Width> tile = {staging, -round * kStagingBytes};
+      VARATTN_UNROLLED(n, Lanes::kChunks) {
+        if (is_in_round(round, Lanes::slab(n))) ptx::store_shared(Lanes::place(tile, n), chunks[n]);
+      }
+      __syncwarp();
+      VARATTN_UNROLLED(m, kWarpRows / 16) VARATTN_UNROLLED(k, rows.kSquares) {
+        if (!is_in_round(round, 16 * k)) continue;
+        rows.squares[m][k] = ptx::load_matrices(tile.at(lane() % 16, lane() / 16, 16 * m, 2 * k));
+      }
+      __syncwarp();
     }
-    __syncwarp();
     return rows;
   }
 };
@@ -126,19 +139,23 @@ class PendingLoad {
 template <int Width, int Group>
 VARATTN_INLINE void store_rows(const Matrix<Width, Group>& matrix, int first, int end,
                                 Sums<Width>& sums, Shared staging) {
-  const StagingTile<Width> tile = {staging, 0};
-  Operand<Width> rows = sums.rounded();
-  VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(n, Width / 8) {
-    ptx::store_shared(tile.at(lane() / 4, 0, 8 * i, n) + lane() % 4 * 4, rows.pair(i, n));
-  }
-  __syncwarp();
   using Lanes = Share<StagingTile<Width>, kWarpSize>;
-  VARATTN_UNROLLED(n, Lanes::kChunks) {
-    const int row = first + Lanes::row(n);
-    ptx::store_global(Lanes::address(matrix, row, n), ptx::load_shared(Lanes::place(tile, n)),
-                      Lanes::inside(n) && row < end);
+  Operand<Width> rows = sums.rounded();
+  VARATTN_UNROLLED(round, kRounds<Width>) {
+    const StagingTile<Width> tile = {staging, -round * kStagingBytes};
+    VARATTN_UNROLLED(i, kLaneRows) VARATTN_UNROLLED(n, Width / 8) {
+      if (!is_in_round(round, 8 * n)) continue;
+      ptx::store_shared(tile.at(lane() / 4, 0, 8 * i, n) + lane() % 4 * 4, rows.pair(i, n));
+    }
+    __syncwarp();
+    VARATTN_UNROLLED(n, Lanes::kChunks) {
+      if (!is_in_round(round, Lanes::slab(n))) continue;
+      const int row = first + Lanes::row(n);
+      ptx::store_global(Lanes::address(matrix, row, n), ptx::load_shared(Lanes::place(tile, n)),
+                        Lanes::inside(n) && row < end);
+    }
+    __syncwarp();
   }
-  __syncwarp();
 }
 
 // The same without rounding, for one split's float32 partial sums.

@@ -6,15 +6,16 @@ import torch
 import varattn
 from tests.accuracy import check
 from tests.backends.test_clamping import run_with_bad_boundaries
-from tests.cases import CASES, CAUSAL, random_case
-from tests.problem import Case, boundaries, draw
+from tests.backends.test_promises import ROWS, by_token, same_bits
+from tests.cases import CASES, CAUSAL, random_case, random_forest
+from tests.problem import Case, boundaries, draw, solve
 from tests.targets import Target
 from varattn.backends import cpu
 
 CPU = Target("cpu")
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=["avx512_bf16", "avx512", "avx2", "portable", "portable_bf16"])
 def instruction_set(request, monkeypatch):
     if request.param not in cpu._extension().instruction_sets():
         pytest.skip(f"this processor has no {request.param}")
@@ -35,10 +36,21 @@ class TestEachInstructionSet:
             attended += bool(run_with_bad_boundaries(seed, backend="cpu").out.any())
         assert attended > 50  # so the boundaries did not all clamp to nothing
 
+    def test_nan_in_an_odd_neighbour_changes_no_bit(self, threads):
+        """One thread takes them all, so its scratch space still holds the longer one's rows."""
+        threads(1)
+        for options in (CAUSAL, {"window_size": (8, 3)}):
+            problem = draw(Case([150, 101], None, (3, 1), 33, 7, torch.bfloat16, options=options))
+            before = solve(problem, CPU)
+            for name in ROWS:
+                getattr(problem, name)[:150] = torch.nan
+            after = solve(problem, CPU)
+            assert same_bits(*(by_token(x, slice(150, None)) for x in (before, after)))
+
     def test_random(self, threads):
         for seed in range(100, 250):
             threads(seed % 3 + 1)
-            check(draw(random_case(seed), seed), CPU)
+            check(draw((random_case if seed % 5 else random_forest)(seed), seed), CPU)
 
     @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
     def test_every_16_bit_value_converts_and_rounds_as_torch_does(self, dtype):
@@ -51,6 +63,16 @@ class TestEachInstructionSet:
             want = ((every.float() + other.float()) / 2).to(dtype)
             tiny = torch.finfo(torch.float32).tiny  # float32's denormals are flushed to zero
             torch.testing.assert_close(out[::2], want, rtol=0, atol=tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_only_bfloat16_is_multiplied_in_pairs(dtype, monkeypatch):
+    problem, results = draw(Case([70], dtype=dtype)), []
+    for name in ("portable", "portable_bf16"):
+        monkeypatch.setattr(cpu, "instruction_set", lambda name=name: name)
+        results.append(solve(problem, CPU))
+    for name in ("out", "dq", "dk", "dv"):
+        assert torch.equal(*(x[name] for x in results)) == (dtype == torch.float16)
 
 
 @pytest.mark.parametrize(("tensor", "words"), [("out", "a store left"), ("k", "a load left")])

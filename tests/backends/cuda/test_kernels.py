@@ -19,7 +19,7 @@ CARDS = ["sm_75", "sm_80"]
 PLAIN = Case([150, 9], dtype=torch.float16, options=CAUSAL)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_turings_main_loops_are_clean(size):
     kernels = list(compiled_cuda.compile_kernels("sm_75", size))
     assert {one.variant.kernel: compiled_cuda.faults(one) for one in kernels} == {
@@ -48,6 +48,12 @@ def test_control_a_removed_barrier_is_caught(arch, kernel):
     assert driver.launches[-1].name == kernel
 
 
+def test_control_partners_that_do_not_swap_boxes_are_caught(monkeypatch):
+    rewrite(monkeypatch, "mma_sync/partner.cuh", "(partners != Turn)", "partners")
+    with attached(CudaDriver("sm_75")), pytest.raises(EmulationError, match="race"):
+        check(draw(Case([20], heads=(1, 1), size=160, dtype=torch.float16)), CUDA)
+
+
 @pytest.mark.parametrize("arch", CARDS)
 def test_control_a_load_one_row_past_the_end_is_caught(arch, monkeypatch):
     rewrite(monkeypatch, "mma_sync/pipeline.cuh", "wanted.end - 1", "wanted.end")
@@ -63,9 +69,10 @@ def test_control_a_copy_that_nobody_waits_for_is_caught():
 
 
 @pytest.mark.parametrize(("arch", "shape"), [("sm_75", b"m16n8k8"), ("sm_80", b"m16n8k16")])
-def test_every_feature_at_the_largest_head_size(arch, shape):
+@pytest.mark.parametrize("sizes", [(128, 72), (200, 256)], ids=str)
+def test_every_feature_at_each_head_size(arch, shape, sizes):
     with attached(CudaDriver(arch)) as driver:
-        check(draw(every_feature(torch.float16, 128, value_size=72)), CUDA)
+        check(draw(every_feature(torch.float16, sizes[0], value_size=sizes[1])), CUDA)
     for launch in driver.launches:
         assert shape in launch.binary
         assert (b"cp.async" in launch.binary) == (arch == "sm_80")

@@ -68,6 +68,8 @@ SAMPLE = [
     TileClass("gfx942", "half", 128, "short"),
     TileClass("gfx1100", "half", 128, "short"),
     TileClass("gfx1201", "half", 64, "short"),
+    TileClass("sm_89", "half", 512, "short"),
+    TileClass("gfx942", "half", 512, "short"),
 ]
 
 

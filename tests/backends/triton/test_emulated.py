@@ -47,7 +47,22 @@ def test_a_forest_with_every_feature(arch, size):
         check(draw(forest_with_every_feature(torch.bfloat16, size)), TRITON)
 
 
-ROWS = [(64, "short"), (64, "long"), (128, "short"), (128, "long"), (256, "short")]
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [
+        ("sm_80", "head sizes 576 and 512"),
+        ("sm_86", "decoding latent attention"),
+        ("sm_90", "a forest at head size 320"),
+        ("sm_120", "every feature at head size 512"),
+    ],
+)
+def test_large_heads(arch, name):
+    with emulated(arch) as driver:
+        check(draw(CASES[name]), TRITON)
+    assert not any("wgmma" in x.assembly for x in driver.launches)
+
+
+ROWS = [(64, "short"), (64, "long"), (128, "short"), (128, "long"), (256, "short"), (512, "short")]
 SAMPLE = {"sm_80": ROWS[:3], "sm_86": ROWS[4:], "sm_90": ROWS[2:4], "sm_120": ROWS[1:2]}
 
 

@@ -13,7 +13,7 @@ from tests.targets import needs_gpu, target_named
 from varattn.backends.triton import launch
 
 pytestmark = needs_gpu
-SIZES = (5, 8, 24, 33, 48, 64, 96, 100, 128, 192, 256)
+SIZES = (5, 8, 24, 33, 48, 64, 96, 100, 128, 192, 256, 320, 512)
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_each_pair_of_head_sizes(triton_target, size, value_size):
 
 
 @pytest.mark.parametrize("length", ["short", "long"])
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 @pytest.mark.parametrize("group", [1, 3, 4, "every feature"])
 def test_each_row_of_the_table(triton_target, monkeypatch, length, size, group):
     monkeypatch.setattr(launch, "length_class", lambda *_: length)

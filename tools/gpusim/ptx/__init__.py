@@ -7,6 +7,7 @@ wgmma or TMA has not finished.
 
 import functools
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -50,6 +51,7 @@ def run_grid(
     if sizes != list(program.parameters.values()):
         raise EmulationError(f"arguments of {sizes} bytes for {program.parameters}")
     indices = np.arange(np.prod(grid)) if blocks is None else np.array(blocks)
+    warps_meet = "mbarrier" in ptx or re.search(r"bar\.sync [^;]*,", ptx)  # short of the block
     step = _BATCH_THREADS // threads
     # Each row of the grid runs apart, as rows may read different tensors with one instruction.
     rows = np.split(indices, np.flatnonzero(np.diff(indices // grid[0])) + 1)
@@ -58,7 +60,7 @@ def run_grid(
             size = program.shared_bytes + shared_bytes
             shared = (
                 OrderedSharedMemory(len(some), size, threads // WARP)
-                if "mbarrier" in ptx
+                if warps_meet
                 else SharedMemory(len(some), size, twin_writes)
             )
             batch = Batch(program, some, grid, threads, shared, parameters, bounds, counts)

@@ -12,11 +12,10 @@ from varattn.backends import gpu as shared
 from varattn.backends.call import BackwardPass, Call, ForwardPass, Gradients, Outputs, Upstream
 from varattn.backends.cuda import compiler, placement
 from varattn.backends.cuda.driver import Gpu
-from varattn.backends.cuda.variants import DECODING_KERNELS, KERNELS, Tile, Variant
+from varattn.backends.cuda.variants import DECODING_KERNELS, KERNELS, Tile, Variant, size_unit
 from varattn.backends.params import Params, ParamsBuilder
 
 _FORWARD, _DQ, _DKV = KERNELS
-_CHUNK = 8  # elements in 16 bytes
 # Blocks for each multiprocessor: two run at once, and a second wave evens out the heavy tiles.
 _BLOCKS_WANTED = 4
 _MAX_STRIDE = 2**32 - 1  # elements; offsets have 64 bits
@@ -51,13 +50,13 @@ def prepare_forward(call: Call, tiles: Sequence[Tile] | None) -> ForwardPass:
             launches.append(_launcher(gpu, variant._replace(kernel=kernel), grid))
     late_error = late_errors.mailbox_of(call.q.device).tensor
     build = ParamsBuilder(0 if grids is None else grids.rows, late_error)
-    copies = _needs_copies(call.q, call.k, call.v)
+    copies, unit = _needs_copies(call), _unit(call)
 
     def forward(call: Call, outputs: Outputs) -> None:
         rows = {"q": call.q, "k": call.k, "v": call.v}
         if copies:
-            rows = {name: _readable(x) for name, x in rows.items()}
-        rows["out"] = _padded(outputs.out) if copies else outputs.out
+            rows = {name: _readable(x, unit) for name, x in rows.items()}
+        rows["out"] = _padded(outputs.out, unit) if copies else outputs.out
         if grids is not None:
             rows["partials"] = grids.workspace(rows["out"])
         params = build(call, outputs.stats, rows, {"lse": outputs.lse})
@@ -74,14 +73,14 @@ def prepare_backward(call: Call, upstream: Upstream, tiles: Sequence[Tile] | Non
     splits = shared.splits(call, dkv.tile.rows, _BLOCKS_WANTED * gpu.multiprocessors)
     launch_dq = _prepare(gpu, _variant(_DQ, call, tiles), call)
     launch_dkv, build = _prepare(gpu, dkv, call, splits), ParamsBuilder()
-    copies = _needs_copies(call.q, call.k, call.v, upstream.out, upstream.dout)
+    copies, unit = _needs_copies(call, upstream.out, upstream.dout), _unit(call)
 
     def backward(call: Call, upstream: Upstream, grads: Gradients) -> None:
         rows = {"q": call.q, "k": call.k, "v": call.v, "out": upstream.out, "dout": upstream.dout}
         dq, dk, dv, delta = grads
         if copies:
-            rows = {name: _readable(x) for name, x in rows.items()}
-            dq, dk, dv = map(_padded, (dq, dk, dv))
+            rows = {name: _readable(x, unit) for name, x in rows.items()}
+            dq, dk, dv = (_padded(x, unit) for x in (dq, dk, dv))
         rows.update(dq=dq, dk=dk, dv=dv)
         if splits > 1:
             rows["dk_sum"], rows["dv_sum"] = (shared.split_workspace(x, splits) for x in (dk, dv))
@@ -98,12 +97,11 @@ def prepare_backward(call: Call, upstream: Upstream, tiles: Sequence[Tile] | Non
 
 
 def _variant(kernel: str, call: Call, tiles: Sequence[Tile] | None) -> Variant:
-    head_size, value_size = call.q.shape[2], call.v.shape[-1]
-    sizes = head_size + -head_size % _CHUNK, value_size + -value_size % _CHUNK
+    size, value_size = (x + -x % _unit(call) for x in (call.q.shape[2], call.v.shape[-1]))
     features = call.softcap > 0, call.slopes is not None, call.seed is not None, call.is_forest
     bfloat = call.q.dtype == torch.bfloat16
     cached, tile = call.block_table is not None, tiles[KERNELS.index(kernel)] if tiles else None
-    return Variant(kernel, bfloat, *sizes, call.group, *features, cached, tile)
+    return Variant(kernel, bfloat, size, value_size, call.group, *features, cached, tile)
 
 
 def _prepare(gpu: Gpu, variant: Variant, call: Call, splits: int = 1) -> Callable[[Params], None]:
@@ -116,7 +114,7 @@ def _launcher(gpu: Gpu, variant: Variant, grid: tuple[int, int]) -> Callable[[Pa
     kernel, tile = _loaded(gpu, variant)
     if not grid[0]:
         return lambda params: None
-    threads = 32 * tile.warps
+    threads = 32 * tile.warps * variant.parts
 
     def launch(params: Params) -> None:
         gpu.launch(kernel, grid, threads, placement.current_stream(gpu.index), params)
@@ -151,26 +149,29 @@ def _try_out(gpu: Gpu) -> str | None:
     return None
 
 
-def _needs_copies(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
-    """Whether `_readable` would copy any of them."""
-    strides, copies = shared.row_strides(q, k, v, *others)
-    return (
-        copies or (q.shape[2] | v.shape[-1]) % _CHUNK != 0 or max(map(max, strides)) > _MAX_STRIDE
-    )
+def _unit(call: Call) -> int:
+    return size_unit(call.q.shape[2], call.v.shape[-1])
 
 
-def _readable(x: Tensor) -> Tensor:
-    """The kernels move whole 16-byte chunks, so a head that ends inside one gets zeros added."""
-    missing = -x.shape[-1] % _CHUNK
+def _needs_copies(call: Call, *others: Tensor) -> bool:
+    """Whether `_readable` would copy q, k, v or any of the others."""
+    strides, copies = shared.row_strides(call.q, call.k, call.v, *others)
+    is_uneven = (call.q.shape[2] | call.v.shape[-1]) % _unit(call) != 0
+    return copies or is_uneven or max(map(max, strides)) > _MAX_STRIDE
+
+
+def _readable(x: Tensor, unit: int) -> Tensor:
+    """The kernels move whole units of a head, so one that ends inside a unit gets zeros added."""
+    missing = -x.shape[-1] % unit
     if missing:
         x = torch.nn.functional.pad(x, (0, missing))
     return shared.aligned(x if max(x.stride()[-3:]) <= _MAX_STRIDE else x.contiguous())
 
 
-def _padded(result: Tensor) -> Tensor:
-    """Where a kernel writes this result: in place, unless its heads end inside a chunk."""
+def _padded(result: Tensor, unit: int) -> Tensor:
+    """Where a kernel writes this result: in place, unless its heads end inside a unit."""
     tokens, heads, size = result.shape
-    return result.new_empty(tokens, heads, size + -size % _CHUNK) if size % _CHUNK else result
+    return result.new_empty(tokens, heads, size + -size % unit) if size % unit else result
 
 
 def _deliver(written: Tensor, result: Tensor) -> None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 KERNELS = ("varattn_fwd", "varattn_bwd_dq", "varattn_bwd_dkv")
 DECODING_KERNELS = ("varattn_decode", "varattn_merge")
-MAX_HEAD_SIZE = 128
+MAX_HEAD_SIZE = 256
+_MOST_IN_A_WARP = 128  # columns of a head. A block of two parts takes a larger one.
 
 
 class Tile(NamedTuple):
@@ -28,6 +29,7 @@ class Tile(NamedTuple):
 _TILES = {
     64: (Tile(4, 32, 32), Tile(4, 32, 32), Tile(4, 16, 32)),
     128: (Tile(4, 16, 32), Tile(4, 16, 32), Tile(4, 16, 16)),
+    256: (Tile(4, 16, 16), Tile(4, 16, 16), Tile(4, 16, 16)),  # one block of two parts
 }
 # Decoding has one warp's rows. Short steps let many blocks share a multiprocessor.
 _DECODING_TILE = Tile(1, 16, 16)
@@ -36,7 +38,7 @@ _DECODING_TILE = Tile(1, 16, 16)
 class Variant(NamedTuple):
     kernel: str
     bfloat: bool
-    head_size: int  # a multiple of 8
+    head_size: int  # a multiple of `size_unit`
     value_size: int
     group: int
     softcap: bool = False
@@ -52,10 +54,14 @@ class Variant(NamedTuple):
             return _DECODING_TILE
         if self.tuned is not None:
             return self.tuned
-        size = 64 if max(self.head_size, self.value_size) <= 64 else MAX_HEAD_SIZE
+        size = min(x for x in _TILES if x >= max(self.head_size, self.value_size))
         tile = _TILES[size][KERNELS.index(self.kernel)]
         crowded = self.kernel == "varattn_bwd_dq" and (self.dropout or self.softcap)
         return tile._replace(warp_rows=16) if crowded else tile
+
+    @property
+    def parts(self) -> int:
+        return 1 + (max(self.head_size, self.value_size) > _MOST_IN_A_WARP)
 
     @property
     def source(self) -> str:
@@ -63,9 +69,14 @@ class Variant(NamedTuple):
 
     @property
     def macros(self) -> list[str]:
-        values = {**self._asdict(), **self.tile._asdict()}
+        values = {**self._asdict(), **self.tile._asdict(), "parts": self.parts}
         del values["kernel"], values["tuned"]
         return [f"-DVARATTN_{name.upper()}={int(value)}" for name, value in values.items()]
+
+
+def size_unit(head_size: int, value_size: int) -> int:
+    """Each part of a block moves its columns in chunks of 16 bytes."""
+    return 8 * Variant("", False, head_size, value_size, 1).parts
 
 
 def _print_representatives() -> None:
@@ -74,6 +85,7 @@ def _print_representatives() -> None:
         "f16_64": (False, 64, 64, 3),
         "f16_128": (False, 128, 128, 4),
         "f16_72_40_features": (False, 72, 40, 7, True, True, True, True),
+        "f16_256": (False, 256, 256, 2, True),
         "bf16_128": (True, 128, 128, 1),
     }
     cached = {"f16_128_cached": (False, 128, 128, 4, False, False, False, False, True)}

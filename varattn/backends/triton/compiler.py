@@ -31,6 +31,7 @@ class Kernel(NamedTuple):
     launch: Callable[..., None]  # (grid, stream, arguments)
     variant: Variant  # the last of those arguments
     tile: Tile
+    parts: int  # programs for each tile, along the grid's second axis
     most_programs: int
 
 
@@ -66,7 +67,7 @@ def compile_ahead(card: Card, shape: ShapeClass, for_backward: bool) -> None:
 def forward_kernel(card: Card, shape: ShapeClass, tile: Tile) -> Kernel:
     out, stats = _rows(shape, shape.value_size), _floats(shape)
     own = (out, stats, stats, _cache(shape), _INT32, _Pointer(torch.int64))
-    return _fitted(card, forward.varattn_fwd, shape, tile, *own)
+    return _fitted(card, forward.varattn_fwd, shape, tile, shape.value_size, *own)
 
 
 @functools.cache
@@ -74,11 +75,10 @@ def decode_kernels(card: Card, shape: ShapeClass) -> tuple[Kernel, Kernel]:
     """The kernel that takes the splits, and the one that merges them."""
     out, stats, tile = _rows(shape, shape.value_size), _floats(shape), decode_tile(shape)
     own = (Rows(stats, _INT32, _INT32), _cache(shape), _INT32)
+    merging, size = tile._replace(stages=1), shape.value_size
     return (
-        _fitted(card, decode.varattn_decode, shape, tile, *own),
-        _fitted(
-            card, decode.varattn_merge, shape, tile._replace(stages=1), out, stats, stats, *own
-        ),
+        _fitted(card, decode.varattn_decode, shape, tile, size, *own),
+        _fitted(card, decode.varattn_merge, shape, merging, size, out, stats, stats, *own),
     )
 
 
@@ -86,7 +86,8 @@ def decode_kernels(card: Card, shape: ShapeClass) -> tuple[Kernel, Kernel]:
 def dq_kernel(card: Card, shape: ShapeClass, tile: Tile) -> Kernel:
     out, dq, stats = _rows(shape, shape.value_size), _rows(shape, shape.head_size), _floats(shape)
     dout, dlse = out, _floats(shape, aligned=False) if shape.dlse else None
-    return _fitted(card, backward.varattn_bwd_dq, shape, tile, dout, stats, stats, out, dlse, dq)
+    own = (dout, stats, stats, out, dlse, dq)
+    return _fitted(card, backward.varattn_bwd_dq, shape, tile, shape.head_size, *own)
 
 
 @functools.cache
@@ -97,7 +98,9 @@ def dkv_kernels(card: Card, shape: ShapeClass, tile: Tile) -> list[tuple[Kernel,
     for has_dk, has_dv in [(True, True)] if tile.launches == 1 else [(False, True), (True, False)]:
         grads = (dk if has_dk else ABSENT, dv if has_dv else ABSENT)
         own = (dout, stats, stats, *grads, workspace, workspace, _INT32)
-        kernels.append((_fitted(card, backward.varattn_bwd_dkv, shape, tile, *own), has_dk, has_dv))
+        size = max(has_dk * shape.head_size, has_dv * shape.value_size)
+        kernel = _fitted(card, backward.varattn_bwd_dkv, shape, tile, size, *own)
+        kernels.append((kernel, has_dk, has_dv))
     return kernels
 
 
@@ -111,10 +114,13 @@ def reduce_kernel(card: Card, shape: ShapeClass) -> tuple[Callable[..., None], t
     return _compile(backward.varattn_reduce_splits, examples), constants
 
 
-def _fitted(card: Card, function: Any, shape: ShapeClass, tile: Tile, *own: Any) -> Kernel:
-    """The kernel with this tile, or with the next smaller one that fits the card."""
+def _fitted(
+    card: Card, function: Any, shape: ShapeClass, tile: Tile, size: int, *own: Any
+) -> Kernel:
+    """The kernel with this tile, or the next smaller that fits. Its results have `size` columns."""
+    parts = -(-size // (tile.part or size))
     while True:
-        variant = _variant(card, shape, tile)
+        variant = _variant(card, shape, tile, parts)
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.registers:
             options["maxnreg"] = tile.registers
@@ -122,7 +128,7 @@ def _fitted(card: Card, function: Any, shape: ShapeClass, tile: Tile, *own: Any)
             launch = _compile(function, (*_common_examples(shape), *own, variant), **options)
             # CUDA limits a grid's blocks, and HIP its threads.
             most = MOST_BLOCKS if card.is_nvidia else (2**32 - 1) // (64 * tile.warps)
-            return Kernel(launch, variant, tile, most)
+            return Kernel(launch, variant, tile, parts, min(most, MOST_BLOCKS // parts))
         except triton.OutOfResources:
             if (next_tile := smaller(tile)) is None:
                 raise
@@ -170,10 +176,10 @@ def _floats(shape: ShapeClass, aligned: bool = True) -> _Pointer:
     return _Pointer(torch.float32, aligned, shape.over_2gb)
 
 
-def _variant(card: Card, shape: ShapeClass, tile: Tile) -> Variant:
+def _variant(card: Card, shape: ShapeClass, tile: Tile, parts: int) -> Variant:
     # Triton 3.6 passes a nested tuple on to a helper only if it is marked as a constant.
     qk, vo = (
-        tl.constexpr(Columns(size, _chunk_widths(size, tile.chunk), shape.far_apart))
+        tl.constexpr(_columns(size, tile, parts, shape.far_apart))
         for size in (shape.head_size, shape.value_size)
     )
     return Variant(
@@ -189,9 +195,16 @@ def _variant(card: Card, shape: ShapeClass, tile: Tile) -> Variant:
         stats_together=card.is_nvidia and 4 * tile.rows >= 32 * tile.warps,
         block_m=tile.rows,
         block_n=tile.keys,
+        parts=parts,
         qk=qk,
         vo=vo,
     )
+
+
+def _columns(size: int, tile: Tile, parts: int, far_apart: bool) -> Columns:
+    widths = _chunk_widths(-(-size // parts), tile.chunk)
+    streamed = tile.part and min(tile.chunk, power_of_two(size))
+    return Columns(size, widths, far_apart, parts, sum(widths), streamed)
 
 
 def _chunk_widths(size: int, widest: int) -> tuple[int, ...]:

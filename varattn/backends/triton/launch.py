@@ -152,7 +152,7 @@ class Forward(_Pass):
         self.kernel = kernel = compiler.forward_kernel(self.card, shape, self.tiles.forward)
         checkers = min(call.cu_q.numel(), MOST_CHECKERS.value)
         programs = gpu.programs(rows, kernel.tile.rows, call, kernel.most_programs - checkers)
-        self.grid = (programs and programs + checkers, 1, 1)
+        self.grid = (programs and programs + checkers, kernel.parts, 1)
         self.out_strides = (shape.heads * shape.value_size, shape.value_size)
         self.late_error = late_errors.mailbox_of(call.q.device).tensor
         grids = None
@@ -167,7 +167,7 @@ class Forward(_Pass):
     def run(self, call: Call, outputs: Outputs) -> None:
         if not self.grid[0]:
             return
-        (out, lse, stats), (launch, variant, _, _) = outputs, self.kernel
+        (out, lse, stats), (launch, variant, *_) = outputs, self.kernel
         shared, stream = self.common_arguments(call), self.stream()
         cache = None if call.block_table is None else _cache(call, call.block_table, shared)
         results = ((out, *self.out_strides), lse, stats)
@@ -205,7 +205,7 @@ class Backward(_Pass):
         ]
         kernel = compiler.dq_kernel(card, shape, self.tiles.dq)
         programs = gpu.programs(queries * self.group, kernel.tile.rows, call, kernel.most_programs)
-        self.dq_launches = [(kernel, (programs, 1, 1))] if programs else []
+        self.dq_launches = [(kernel, (programs, kernel.parts, 1))] if programs else []
 
         self.splits = gpu.splits(call, self.tiles.dkv.keys, card.multiprocessors)
         # A heavy tile that starts late leaves the chip idle, so heavy tiles get a round first.
@@ -217,8 +217,8 @@ class Backward(_Pass):
         for kernel, has_dk, has_dv in compiler.dkv_kernels(card, shape, self.tiles.dkv):
             if programs := gpu.programs(keys, kernel.tile.keys, call, kernel.most_programs):
                 # Triton multiplies the axes in a C int, and launches nothing if that overflows.
-                fits = programs * self.splits * rounds <= gpu.MOST_BLOCKS
-                grid = (programs, self.splits, rounds if fits else 1)
+                fits = programs * self.splits * kernel.parts * rounds <= gpu.MOST_BLOCKS
+                grid = (programs, self.splits * kernel.parts, rounds if fits else 1)
                 self.dkv_launches.append((kernel, grid, has_dk, has_dv))
 
     def run(self, call: Call, upstream: Upstream, grads: Gradients) -> None:
@@ -229,13 +229,13 @@ class Backward(_Pass):
         _, _, _, dout_strides, out_strides, dq_strides, dk_strides, dv_strides = self.strides
         shared, stream = self.common_arguments(call), self.stream()
         shared += ((dout, *dout_strides), stats, delta)
-        for (launch, variant, _, _), grid in self.dq_launches:
+        for (launch, variant, *_), grid in self.dq_launches:
             launch(grid, stream, (*shared, (out, *out_strides), dlse, (dq, *dq_strides), variant))
 
         dk_workspace = dv_workspace = (delta, 0, 0)  # with one split they are not touched
         if self.splits > 1:
             dk_workspace, dv_workspace = (self._workspace(x) for x in (dk, dv))
-        for (launch, variant, _, _), grid, has_dk, has_dv in self.dkv_launches:
+        for (launch, variant, *_), grid, has_dk, has_dv in self.dkv_launches:
             own = (
                 (dk, *dk_strides) if has_dk else compiler.ABSENT,
                 (dv, *dv_strides) if has_dv else compiler.ABSENT,

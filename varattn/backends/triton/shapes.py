@@ -39,7 +39,7 @@ class ShapeClass(NamedTuple):
 
 def tile_class(shape: ShapeClass, length: str) -> TileClass:
     precision = "half" if shape.dtype != torch.float32 else "tf32" if shape.tf32 else "float32"
-    size = power_of_two(max(shape.head_size, shape.value_size, 64))
+    size = min(power_of_two(max(shape.head_size, shape.value_size, 64)), 512)
     return TileClass(shape.arch, precision, size, length)
 
 
@@ -54,14 +54,17 @@ def tiles_for(shape: ShapeClass, length: str) -> Tiles:
 
 def made_safe(shape: ShapeClass, tiles: Tiles) -> Tiles:
     loads_may_block = shape.tf32 or shape.head_size % 8 or shape.value_size % 8 or shape.cache
+    loads_may_block = loads_may_block or any(tile.part for tile in tiles)
     return without_wgmma(tiles) if shape.arch == "sm_90" and loads_may_block else tiles
 
 
 def decode_tile(shape: ShapeClass) -> Tile:
     """A stage of its pipeline holds up to 32 KB of keys and values."""
     size = power_of_two(max(shape.head_size, shape.value_size, 128))
-    keys = 2**14 // (size * shape.dtype.itemsize)
-    return Tile(decoding.TILE_ROWS, keys, 4, 3 if shape.arch.startswith("sm_") else 1)
+    stages = 3 if shape.arch.startswith("sm_") else 1
+    if size > 256:  # in one part, so that each cached byte is loaded once
+        return Tile(decoding.TILE_ROWS, 64 // shape.dtype.itemsize, 4, stages, 128, part=512)
+    return Tile(decoding.TILE_ROWS, 2**14 // (size * shape.dtype.itemsize), 4, stages)
 
 
 def power_of_two(size: int) -> int:

@@ -7,7 +7,7 @@ and end. Long ones get the fewest instructions per matrix instruction that do no
 """
 
 # (card, precision, head size, length): the tiles of the forward, dQ and dK/dV kernels.
-# A tile is (rows, keys, warps, stages), then chunk, launches and registers if need be: see `Tile`.
+# A tile is (rows, keys, warps, stages), and then what else of `Tile` it needs.
 # fmt: off
 TABLE: dict[tuple[str, str, int, str], tuple[tuple[int, ...], ...]] = {
     ("sm_80", "half", 64, "short"): ((128, 32, 4, 3), (128, 32, 4, 3), (32, 64, 4, 3)),
@@ -65,7 +65,26 @@ TABLE: dict[tuple[str, str, int, str], tuple[tuple[int, ...], ...]] = {
     ("any", "float32", 128, "any"): ((32, 32, 8, 2), (32, 16, 4, 2), (16, 32, 8, 2)),
     ("any", "float32", 256, "any"): ((16, 16, 4, 2), (16, 16, 8, 2), (16, 16, 8, 2)),
 }
+
+# Heads past 256 are streamed, and have one tile: (rows, keys, warps, stages, chunk, part). dK and
+# dV take it transposed, in a launch each.
+_LARGE = {
+    ("sm_80", "half"): (64, 32, 8, 3, 128, 512),
+    ("sm_86", "half"): (64, 32, 8, 3, 128, 512),
+    ("gfx942", "half"): (32, 32, 4, 1, 128, 512),
+    ("gfx942", "float32"): (32, 32, 4, 1, 64, 256),
+    ("gfx1100", "float32"): (16, 16, 8, 1, 32, 256),
+    ("gfx1201", "float32"): (16, 16, 8, 1, 32, 256),
+    ("gfx1100", "half"): (32, 32, 8, 1, 64, 256),
+    ("gfx1201", "half"): (32, 32, 8, 1, 64, 256),
+    ("any", "half"): (32, 32, 4, 3, 64, 256),
+    ("any", "tf32"): (32, 32, 4, 2, 64, 256),
+    ("any", "float32"): (32, 32, 8, 2, 64, 256),
+}
 # fmt: on
+for (_card, _precision), (_rows, _keys, *_rest, _part) in _LARGE.items():
+    _tile, _transposed = (_rows, _keys, *_rest, 1, 0, _part), (_keys, _rows, *_rest, 2, 0, _part)
+    TABLE[_card, _precision, 512, "any"] = _tile, _tile, _transposed
 
 # A card with no row of its own takes the row of one with the same limits and instructions.
 SAME_AS = {"sm_89": "sm_86", "gfx90a": "gfx942"}

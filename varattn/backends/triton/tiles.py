@@ -16,6 +16,7 @@ class Tile(NamedTuple):
     chunk: int = 256
     launches: int = 1  # 2 computes dK and dV apart, where registers are too few for both
     registers: int = 0  # NVIDIA's limit for a thread, to fit one more block; 0 sets none
+    part: int = 0  # the most columns of a result in one program; 0 for all. See `Columns`.
 
 
 class Tiles(NamedTuple):
@@ -29,7 +30,7 @@ class TileClass(NamedTuple):
 
     arch: str
     precision: str  # "half", "tf32" or "float32"
-    head_size: int  # 64, 128 or 256: the least that holds both D and Dv
+    head_size: int  # 64, 128 or 256: the least that holds both D and Dv; or else 512
     length: str  # "short" or "long"
 
 

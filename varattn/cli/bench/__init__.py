@@ -65,6 +65,7 @@ def add_command(commands: Any) -> None:
     add("--heads", type=positive_int, metavar="N", help="query heads (GPU: 32, CPU: 9)")
     add("--kv-heads", type=positive_int, metavar="N", help="key heads (8, 3; or as --heads)")
     add("--head-size", type=positive_int, metavar="N", help="(GPU: 128, CPU: 64)")
+    add("--value-size", type=positive_int, metavar="N", help="(the head size)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="(GPU: 16 bits, CPU: float32)")
     add("--seconds", type=positive_float, default=0.3, help="to spend on each figure (0.3)")
     add("--out", type=Path, metavar="DIR", help="where to write (a new varattn-bench-DATE-TIME)")
@@ -91,6 +92,7 @@ def run(options: argparse.Namespace) -> int:
         "backend": backend,
         "shape": {
             **dict(zip(Shape._fields[:3], shape, strict=False)),
+            **({"value_size": shape.value_size} if shape.value_size else {}),
             "dtype": str(shape.dtype).removeprefix("torch."),
         },
         "ceilings": ceilings(shape.device, shape.dtype, options.seconds),
@@ -156,7 +158,7 @@ def _shape(options: argparse.Namespace, device: torch.device) -> Shape:
     if heads % kv_heads:
         raise UsageError(f"--heads is {heads}; it must be a multiple of --kv-heads, {kv_heads}")
     size, dtype = options.head_size or size, options.dtype or dtype
-    return Shape(heads, kv_heads, size, getattr(torch, dtype), device)
+    return Shape(heads, kv_heads, size, getattr(torch, dtype), device, options.value_size)
 
 
 def _read_lengths(given: str) -> list[int]:

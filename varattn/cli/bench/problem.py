@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     head_size: int
     dtype: torch.dtype
     device: torch.device
+    value_size: int | None = None  # where it is not the head size
 
 
 def allowed_error(dtype: torch.dtype) -> float:
@@ -30,11 +31,12 @@ def allowed_error(dtype: torch.dtype) -> float:
 
 
 def drawn(shape: Shape, *sizes: tuple[int, int]) -> list[Tensor]:
-    """Seeded tensors, each of these tokens and heads."""
+    """Seeded q, k, v and the output's gradient, or the first of them, of these tokens and heads."""
     rng = torch.Generator(shape.device).manual_seed(0)
+    widths = [shape.head_size] * 2 + [shape.value_size or shape.head_size] * 2
     return [
-        torch.randn(*size, shape.head_size, generator=rng, device=shape.device).to(shape.dtype)
-        for size in sizes
+        torch.randn(*size, width, generator=rng, device=shape.device).to(shape.dtype)
+        for size, width in zip(sizes, widths, strict=False)
     ]
 
 
@@ -59,7 +61,8 @@ class Problem:
         self.q, self.k, self.v, self.dout = drawn(shape, rows, keys, keys, rows)
         # Two products forward and five backward, over the scores that the mask leaves.
         scores = shape.heads * sum(n * (n + 1) // 2 for n in lengths)
-        self.forward_flops, self.backward_flops = (n * 2 * shape.head_size * scores for n in (2, 5))
+        by_keys, by_values = (2 * x.shape[2] * scores for x in (self.k, self.v))
+        self.forward_flops, self.backward_flops = by_keys + by_values, 3 * by_keys + 2 * by_values
 
     def call(self) -> Call:
         batch = describe_batch(self.cu_seqlens, self.longest, causal=True)

@@ -15,7 +15,7 @@ def heading(report: dict[str, Any]) -> str:
         f"Device:   {report['hardware']}\n"
         f"Software: {versions}\n"
         f"Problem:  causal, {shape['heads']} heads on {shape['kv_heads']}, head size "
-        f"{shape['head_size']}, {shape['dtype']}; varattn's backend is {report['backend']}\n"
+        f"{_sizes(shape)}, {shape['dtype']}; varattn's backend is {report['backend']}\n"
         f"Ceilings: matmul {ceilings['matmul_flops_a_second'] / 1e9:,.0f} GFLOP/s, "
         f"copy {ceilings['copy_bytes_a_second'] / 1e9:,.0f} GB/s\n"
         "A ratio is the peer's figure over varattn's: above 1, varattn is better.\n"
@@ -122,7 +122,9 @@ def plot(report: dict[str, Any]) -> Any:
     axes.axhline(ceiling, color="gray", linestyle="--", label="torch.matmul")
     axes.set_xticks(range(len(workloads)), [w["name"] for w in workloads])
     axes.set_ylabel("useful GFLOP/s, forward plus backward")
-    title = "{heads} heads on {kv_heads}, head size {head_size}, {dtype}".format(**report["shape"])
+    title = "{heads} heads on {kv_heads}, head size {0}, {dtype}".format(
+        _sizes(report["shape"]), **report["shape"]
+    )
     axes.set_title(f"{report['hardware']}\n{title}")
     figure.legend(loc="outside right upper")
     return figure
@@ -134,3 +136,7 @@ def _shown(ratio: float) -> str:
 
 def _ratio(results: dict[str, dict[str, Any]], name: str, figure: str) -> float:
     return results[name][figure] / (results[OURS].get(figure) or math.nan)
+
+
+def _sizes(shape: dict[str, Any]) -> str:
+    return " and ".join(str(x) for x in (shape["head_size"], shape.get("value_size")) if x)

@@ -45,6 +45,8 @@ COMMON = (
     _D256,
     _D256._replace(window=1024),
     _D96,
+    Layer(8, 2, 512, 512),
+    Layer(16, 1, 576, 512),
 )
 
 
@@ -67,6 +69,17 @@ def pack_of(lengths: Iterable[int]) -> list[int]:
 
 def layers_of(config: Any) -> list[Layer]:
     """The kinds of attention in a transformers model."""
+    if not getattr(config, "is_heterogeneous", False):
+        layers = _of_one_config(config)
+    else:  # as in Gemma 4, whose layers with no window have larger heads
+        kinds = getattr(config, "layer_types", None) or itertools.repeat("")
+        each = zip(map(_of_one_config, config.per_layer_config), kinds, strict=False)
+        layers = list(dict.fromkeys(x[0 if kind == "full_attention" else -1] for x, kind in each))
+    return layers + [layer._replace(forest=True) for layer in layers]
+
+
+def _of_one_config(config: Any) -> list[Layer]:
+    """With no window, and then with one if the config has it."""
 
     def field(name: str) -> Any:
         return getattr(config, name, None)
@@ -86,4 +99,4 @@ def layers_of(config: Any) -> list[Layer]:
     layers = [full._replace(softcap=softcap, sinks=config.model_type == "gpt_oss")]
     if field("sliding_window") and field("use_sliding_window") is not False:
         layers.append(layers[0]._replace(window=config.sliding_window))
-    return layers + [layer._replace(forest=True) for layer in layers]
+    return layers

@@ -26,7 +26,8 @@ def _of_triton(kernel: str, tile: triton.Tile) -> Iterator[dict[str, int]]:
     yield from ({"stages": n} for n in (tile.stages - 1, tile.stages + 1) if 1 <= n <= 4)
     if not torch.version.hip:  # room for four blocks of four warps, for three, and no limit
         yield from ({"registers": most} for most in (128, 168, 0))
-    yield from ({"chunk": width} for width in (32, 64, 256))
+    yield from ({"part": n} for n in (256, 512) if tile.part)
+    yield from ({"chunk": width} for width in (32, 64, 128 if tile.part else 256))
 
 
 def _of_cuda(kernel: str, tile: cuda.Tile) -> Iterator[dict[str, int]]:

@@ -58,11 +58,19 @@ class Scoring(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """How heads are loaded: in chunks whose widths are powers of two, all equal but the last."""
+    """How heads are loaded: in chunks whose widths are powers of two, all equal but the last.
+
+    A large head does not fit a program. Its results are cut into `parts` for as many programs, and
+    `widths` are those of one part. Each program forms the scores by itself, in a loop that loads
+    `streamed` columns of both sides at a time.
+    """
 
     size: int
     widths: tuple[int, ...]
     far_apart: bool  # offsets within a tile need 64 bits
+    parts: int
+    part_size: int
+    streamed: int  # 0 where a program holds whole heads
 
 
 class Variant(NamedTuple):
@@ -80,5 +88,6 @@ class Variant(NamedTuple):
     stats_together: bool  # see load_stats
     block_m: int  # rows of a tile; row r is token r // group, head r % group
     block_n: int  # keys of a tile
+    parts: int  # see Columns
     qk: Columns  # of q and k
     vo: Columns  # of v and the output

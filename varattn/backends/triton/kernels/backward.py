@@ -17,10 +17,12 @@ from varattn.backends.triton.kernels.forest import (
     subtree_end,
 )
 from varattn.backends.triton.kernels.memory import (
-    load_rows,
+    is_first_part,
     load_stat,
     load_stats,
     log_sums,
+    operand,
+    own_part,
     place_of_keys,
     place_of_rows,
     stat_offset,
@@ -33,6 +35,7 @@ from varattn.backends.triton.kernels.scores import (
     kept,
     logits,
     probabilities,
+    row_dots,
     row_products,
     slopes_of,
 )
@@ -87,19 +90,17 @@ def varattn_bwd_dq(
         seeing = (seeing_begin <= row) & (row < seeing_end)
     else:
         links, seeing = 1, live & (keys_of_query(own_band, query)[1] > 0)
-    q = load_rows(q_rows, place, seeing, V.qk)
-    dout = load_rows(dout_rows, place, seeing, V.vo)
-    out = load_rows(out_rows, place, seeing, V.vo)
+    q = operand(q_rows, place, seeing, V.qk)
+    dout = operand(dout_rows, place, seeing, V.vo)
+    out = operand(out_rows, place, seeing, V.vo)
     stat = stat_offset(q_slot.start, kv_head, queries, V) + row
     row_max = tl.load(stats + stat, mask=live, other=0.0)
     log_sum = tl.load(log_sums(stats, queries, V) + stat, mask=live, other=INFINITY)
-    delta = tl.full((V.block_m,), 0.0, tl.float32)
-    for i in tl.static_range(len(out)):
-        delta += tl.sum(dout[i].to(tl.float32) * out[i].to(tl.float32), 1)
+    delta = row_dots(dout, out, tl.constexpr(V.block_m), V.vo)
     if dlse is not None:
         delta -= tl.load(dlse + head.to(tl.int64) * queries + token, mask=live, other=0.0)
     delta = tl.where(log_sum == INFINITY, 0.0, delta)
-    tl.store(deltas + stat, delta, mask=owned)
+    tl.store(deltas + stat, delta, mask=owned & is_first_part(V))
     slope = slopes_of(scoring, b, head, live, V)
 
     dq = zero_rows(tl.constexpr(V.block_m), V.qk)
@@ -112,15 +113,16 @@ def varattn_bwd_dq(
             key = first_key + tl.arange(0, V.block_n)
             key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
             wanted = key_place.token_step < span.end - first_key
-            k = load_rows(k_rows, key_place, wanted, V.qk)
+            k = operand(k_rows, key_place, wanted, V.qk)
             distance = position_of(band, query)[:, None] - key[None, :]
             x, softcap_derivative = logits(scoring, mask, q, k, slope[:, None], distance, V)
             p = probabilities(scoring, x, row_max[:, None], log_sum[:, None])
-            dp = row_products(None, dout, load_rows(v_rows, key_place, wanted, V.vo), V)
+            dp = row_products(None, dout, operand(v_rows, key_place, wanted, V.vo), V.vo, V)
             if scoring.seed is not None:
                 keep = kept(scoring, token[:, None], head[:, None], key[None, :] - gap)
                 dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-            dq = add_weighted(dq, p * (dp - delta[:, None]) * softcap_derivative, k, V)
+            ds = p * (dp - delta[:, None]) * softcap_derivative
+            dq = add_weighted(dq, ds, own_part(k, V.qk), V)
         if V.forest:
             ancestor, gap = next_ancestor(pack, sizes, ancestor, gap)
 
@@ -151,7 +153,7 @@ def varattn_bwd_dkv(
 ) -> None:
     """dK and dV for one tile of keys, summed over the group. Its tiles are (keys, rows).
 
-    The grid's second axis splits the loop over the rows. If there are several splits, split i
+    The grid's second axis splits the loop over the rows, for each part. Of several splits, split i
     writes its float32 sums to head i * Hkv + kv_head of the workspaces.
     A third axis of 2 makes two rounds: first the tiles that see over `heavy_rows` rows, so that
     they do not start late, and then the rest.
@@ -164,6 +166,7 @@ def varattn_bwd_dkv(
         return
 
     first_key = nth * V.block_n
+    split, splits = tl.program_id(1) // V.parts, tl.num_programs(1) // V.parts
     own_span = row_span(own_band, first_key, V)
     links, rows = 1, own_span.end - own_span.begin
     if V.forest:
@@ -176,8 +179,8 @@ def varattn_bwd_dkv(
     key = first_key + tl.arange(0, V.block_n)
     live = key < k_slot.used
     key_place = place_of_keys(k_slot.start + first_key, kv_head, V)
-    k = load_rows(k_rows, key_place, live, V.qk)
-    v = load_rows(v_rows, key_place, live, V.vo)
+    k = operand(k_rows, key_place, live, V.qk)
+    v = operand(v_rows, key_place, live, V.vo)
 
     dk = zero_rows(tl.constexpr(V.block_n), V.qk)
     dv = zero_rows(tl.constexpr(V.block_n), V.vo)
@@ -190,8 +193,8 @@ def varattn_bwd_dkv(
         log_sums_at = log_sums(maxima_at, queries, V)
 
         tiles = tl.cdiv(span.end - span.begin, V.block_m)
-        share = tl.cdiv(tiles, tl.num_programs(1))
-        first_tile = tl.program_id(1) * share
+        share = tl.cdiv(tiles, splits)
+        first_tile = split * share
 
         for tile in tl.range(first_tile, tl.minimum(first_tile + share, tiles)):
             first_row = span.begin + tile * V.block_m
@@ -200,7 +203,7 @@ def varattn_bwd_dkv(
             wanted = tl.arange(0, V.block_m) < span.end - first_row
             place = place_of_rows(q_slot.start, first_row, kv_head, V)
             token, head = place.token + place.token_step, place.head + place.head_step
-            q = load_rows(q_rows, place, wanted, V.qk)
+            q = operand(q_rows, place, wanted, V.qk)
             slope = slopes_of(scoring, descendant, head, wanted, V)
             distance = position_of(band, token - q_slot.start)[None, :] - key[:, None]
             x, softcap_derivative = logits(scoring, mask, k, q, slope[None, :], distance, V)
@@ -211,34 +214,35 @@ def varattn_bwd_dkv(
                 log_sum = load_stat(log_sums_at, row, wanted, span.end, V)
             p = probabilities(scoring, x, row_max[None, :], log_sum[None, :])
 
-            dout = load_rows(dout_rows, place, wanted, V.vo)
-            dp = row_products(None, v, dout, V)
+            dout = operand(dout_rows, place, wanted, V.vo)
+            dp = row_products(None, v, dout, V.vo, V)
             kept_p = p
             if scoring.seed is not None:
                 keep = kept(scoring, token[None, :], head[None, :], key[:, None] - gap)
                 kept_p = tl.where(keep, p, 0.0)
                 dp = tl.where(keep, dp * scoring.kept_scale, 0.0)
-            dv = add_weighted(dv, kept_p, dout, V)
+            dv = add_weighted(dv, kept_p, own_part(dout, V.vo), V)
             if not V.stats_together:  # late, to spare registers
                 delta = load_stat(deltas_at, row, wanted, span.end, V)
-            dk = add_weighted(dk, p * (dp - delta[None, :]) * softcap_derivative, q, V)
+            ds = p * (dp - delta[None, :]) * softcap_derivative
+            dk = add_weighted(dk, ds, own_part(q, V.qk), V)
         if V.forest:
             descendant, gap = next_descendant(pack, sizes, descendant, gap)
 
     owned = key < k_slot.size
     kept_scale = 1.0 if scoring.seed is None else scoring.kept_scale
     # One kernel serves both cases, so that a pack with few keys compiles nothing new.
-    if tl.num_programs(1) == 1:
+    if splits == 1:
         if dk_rows.data is not None:
             store_rows(dk_rows, key_place, owned, live, dk, scoring.scale, V.qk)
         if dv_rows.data is not None:
             store_rows(dv_rows, key_place, owned, live, dv, kept_scale, V.vo)
     else:
-        split = place_of_keys(key_place.token, tl.program_id(1) * V.kv_heads + kv_head, V)
+        own = place_of_keys(key_place.token, split * V.kv_heads + kv_head, V)
         if dk_rows.data is not None:
-            store_rows(dk_workspace, split, owned, live, dk, scoring.scale, V.qk)
+            store_rows(dk_workspace, own, owned, live, dk, scoring.scale, V.qk)
         if dv_rows.data is not None:
-            store_rows(dv_workspace, split, owned, live, dv, kept_scale, V.vo)
+            store_rows(dv_workspace, own, owned, live, dv, kept_scale, V.vo)
 
 
 @triton.jit

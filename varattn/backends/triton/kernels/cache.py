@@ -5,7 +5,7 @@ import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Cache, Chunks, Pack, Rows
 from varattn.backends.triton.kernels.forest import Sizes, link_of
-from varattn.backends.triton.kernels.memory import Place, load_rows
+from varattn.backends.triton.kernels.memory import Place, operand
 from varattn.backends.triton.kernels.sequence import Band, Slot, clamp
 
 
@@ -55,7 +55,7 @@ def find_in_cache(
 
 
 @triton.jit
-def load_from_cache(
+def cached_operand(
     rows: Rows,
     page_stride: tl.tensor,
     page: tl.tensor,
@@ -64,11 +64,11 @@ def load_from_cache(
     wanted: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> "Chunks":
-    """`load_rows`, with each row moved to its own place. See `_locate` there for the rounding."""
+    """`operand`, with each row moved to its own place. See `_rows_at` there for the rounding."""
     UNIT: tl.constexpr = 128 // rows.data.dtype.element_ty.primitive_bitwidth
     STEP: tl.constexpr = UNIT if COLUMNS.size % UNIT == 0 else 1
     offset = page.to(tl.int64) * (page_stride // STEP * STEP)
     offset += slot.to(tl.int64) * (rows.token_stride // STEP * STEP)
     moved = Rows(rows.data + offset[:, None], rows.token_stride, rows.head_stride)
     zero, zeros = tl.full((), 0, tl.int32), tl.full(slot.shape, 0, tl.int32)
-    return load_rows(moved, Place(zero, kv_head, zeros, zeros), wanted, COLUMNS)
+    return operand(moved, Place(zero, kv_head, zeros, zeros), wanted, COLUMNS)

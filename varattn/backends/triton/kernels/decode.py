@@ -23,6 +23,7 @@ from varattn.backends.triton.kernels.forward import (
 from varattn.backends.triton.kernels.memory import (
     Place,
     load_rows,
+    operand,
     place_of_rows,
     stat_offset,
     store_rows,
@@ -76,7 +77,7 @@ def varattn_decode(
     live = row < q_slot.used * V.group
     place = place_of_rows(q_slot.start, first_row, kv_head, V)
     token, head = place.token + place.token_step, place.head + place.head_step
-    q = load_rows(q_rows, place, live, V.qk)
+    q = operand(q_rows, place, live, V.qk)
     rows = QueryRows(token, head, token - q_slot.start, slopes_of(scoring, b, head, live, V))
     source = KeySource(b, k_slot.start, kv_head, keys, gap)
     _first_begin, inner_end = keys_of_query(band, gap)

@@ -53,7 +53,7 @@ def link_of(
 
 @triton.jit
 def path_of(pack: Pack, sizes: Sizes, b: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """How many links lead from b to its root, and its rows [begin, end) that may see a key."""
+    """How many links lead up from b within the window, and its rows [begin, end) that see a key."""
     links, gap = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     begin, end, ancestor = tl.full((), _UNBOUNDED, tl.int32), tl.full((), 0, tl.int32), b
     while ancestor >= 0:
@@ -64,6 +64,8 @@ def path_of(pack: Pack, sizes: Sizes, b: tl.tensor, V: tl.constexpr) -> tuple[tl
         begin = tl.where(seen, tl.minimum(begin, first), begin)
         end = tl.where(seen, tl.maximum(end, beyond), end)
         ancestor, gap = next_ancestor(pack, sizes, ancestor, gap)
+        if V.windowed:
+            ancestor = tl.where(band.offset < band.left, ancestor, -1)
         links += 1
     return links, begin, end
 

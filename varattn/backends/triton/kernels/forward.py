@@ -7,11 +7,13 @@ import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Cache, Chunks, Pack, Rows, Scoring
 from varattn.backends.triton.kernels.bad_indices import MOST_CHECKERS, check_indices
-from varattn.backends.triton.kernels.cache import find_in_cache, keys_and_band, load_from_cache
+from varattn.backends.triton.kernels.cache import cached_operand, find_in_cache, keys_and_band
 from varattn.backends.triton.kernels.forest import Sizes, link_of, next_ancestor, path_of
 from varattn.backends.triton.kernels.memory import (
-    load_rows,
+    is_first_part,
     log_sums,
+    operand,
+    own_part,
     place_of_keys,
     place_of_rows,
     stat_offset,
@@ -86,7 +88,7 @@ def varattn_fwd(
     # The last programs only check. Beside the loop, that code would make it spill registers.
     from_the_end = tl.num_programs(0) - 1 - tl.program_id(0)
     if from_the_end < tl.minimum(sequences + 1, MOST_CHECKERS):
-        checked = from_the_end
+        checked = tl.where(is_first_part(V), from_the_end, sequences + 1)
         while checked <= sequences:
             check_indices(late_error, pack, cache, sizes, checked, V)
             checked += MOST_CHECKERS
@@ -102,7 +104,7 @@ def varattn_fwd(
     live = row < q_slot.used * V.group
     place = place_of_rows(q_slot.start, first_row, kv_head, V)
     token, head = place.token + place.token_step, place.head + place.head_step
-    q = load_rows(q_rows, place, live, V.qk)
+    q = operand(q_rows, place, live, V.qk)
     rows = QueryRows(token, head, token - q_slot.start, slopes_of(scoring, b, head, live, V))
 
     # A sink is the softmax's first term.
@@ -131,6 +133,7 @@ def varattn_fwd(
     store_rows(out_rows, place, owned, ~empty, out, factor[:, None], V.vo)
     stats += stat_offset(q_slot.start, kv_head, queries, V)
     lse += head.to(tl.int64) * queries + token
+    owned &= is_first_part(V)
     store_stats(lse, stats, row, owned, empty, row_max, row_sum, scoring, queries, V)
 
 
@@ -159,10 +162,10 @@ def add_keys(
         place = place_of_keys(source.start + first_key, kv_head, V)
         wanted = place.token_step < span.end - first_key
         if not V.cached:
-            k = load_rows(k_rows, place, wanted, V.qk)
+            k = operand(k_rows, place, wanted, V.qk)
         else:
             page, slot = find_in_cache(cache, source.b, key, wanted, source.keys, V)
-            k = load_from_cache(k_rows, cache.k_page_stride, page, slot, kv_head, wanted, V.qk)
+            k = cached_operand(k_rows, cache.k_page_stride, page, slot, kv_head, wanted, V.qk)
         distance = position_of(band, rows.query)[:, None] - key[None, :]
         x, _ = logits(scoring, mask, q, k, rows.slope[:, None], distance, V)
 
@@ -174,10 +177,10 @@ def add_keys(
             own_key = key[None, :] - source.gap
             p = tl.where(kept(scoring, rows.token[:, None], rows.head[:, None], own_key), p, 0.0)
         if not V.cached:
-            v = load_rows(v_rows, place, wanted, V.vo)
+            v = operand(v_rows, place, wanted, V.vo)
         else:
-            v = load_from_cache(v_rows, cache.v_page_stride, page, slot, kv_head, wanted, V.vo)
-        out = add_weighted(scaled(out, rescale[:, None]), p, v, V)
+            v = cached_operand(v_rows, cache.v_page_stride, page, slot, kv_head, wanted, V.vo)
+        out = add_weighted(scaled(out, rescale[:, None]), p, own_part(v, V.vo), V)
     return out, row_max, row_sum
 
 

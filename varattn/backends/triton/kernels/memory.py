@@ -20,6 +20,14 @@ class Place(NamedTuple):
     head_step: Any
 
 
+class Operand(NamedTuple):
+    """A tile of rows that is not yet loaded."""
+
+    rows: Any
+    place: Any
+    wanted: Any
+
+
 @triton.jit
 def place_of_rows(
     start: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
@@ -46,6 +54,45 @@ def load_rows(rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr
         pointers, mask = _locate(rows, place, wanted, COLUMNS, i)
         chunks += (tl.load(pointers, mask=mask, other=0.0),)
     return chunks
+
+
+@triton.jit
+def operand(rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr) -> "Chunks":
+    """A side of `row_products`. It is loaded now, unless its columns are streamed."""
+    if COLUMNS.streamed:
+        result = Operand(rows, place, wanted)  # type: Chunks
+    else:
+        result = load_rows(rows, place, wanted, COLUMNS)
+    return result
+
+
+@triton.jit
+def own_part(x: Operand, COLUMNS: tl.constexpr) -> "Chunks":
+    """The columns of an operand for which this program has results."""
+    return load_rows(x.rows, x.place, x.wanted, COLUMNS) if COLUMNS.streamed else x
+
+
+@triton.jit
+def is_first_part(V: tl.constexpr) -> tl.tensor:
+    return True if V.parts == 1 else tl.program_id(1) % V.parts == 0
+
+
+@triton.jit
+def first_columns(x: Operand, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Points at the first step of a streamed operand."""
+    start, steps = _rows_at(x.rows, x.place, COLUMNS)
+    return start + (steps[:, None] + tl.arange(0, COLUMNS.streamed)[None, :])
+
+
+@triton.jit
+def load_columns(
+    pointers: tl.tensor, wanted: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """The step that starts at column `first`."""
+    mask = wanted[:, None]
+    if COLUMNS.size % COLUMNS.streamed != 0:
+        mask = mask & (first + tl.arange(0, COLUMNS.streamed)[None, :] < COLUMNS.size)
+    return tl.load(pointers + first, mask=mask, other=0.0)
 
 
 @triton.jit
@@ -118,9 +165,8 @@ def load_stats(
 
 
 @triton.jit
-def _locate(
-    rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _rows_at(rows: Rows, place: Place, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A pointer, and each row's offset from it."""
     # Where a row is a whole number of 16-byte units, the launcher has made the strides so too.
     # Rounding them changes nothing, but tells the compiler, which then loads 16 bytes at a time.
     UNIT: tl.constexpr = 128 // rows.data.dtype.element_ty.primitive_bitwidth
@@ -129,10 +175,19 @@ def _locate(
     first = place.token.to(tl.int64) * token_stride + place.head.to(tl.int64) * head_stride
     OFFSET: tl.constexpr = tl.int64 if COLUMNS.far_apart else tl.int32
     steps = place.token_step.to(OFFSET) * token_stride + place.head_step.to(OFFSET) * head_stride
+    return rows.data + first, steps
 
+
+@triton.jit
+def _locate(
+    rows: Rows, place: Place, wanted: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    start, steps = _rows_at(rows, place, COLUMNS)
     START: tl.constexpr = INDEX * COLUMNS.widths[0]
     column = tl.arange(0, COLUMNS.widths[INDEX])[None, :]
+    if COLUMNS.parts > 1:
+        column += tl.program_id(1) % COLUMNS.parts * COLUMNS.part_size
     mask = wanted[:, None]
-    if START + COLUMNS.widths[INDEX] > COLUMNS.size:
+    if (COLUMNS.parts - 1) * COLUMNS.part_size + START + COLUMNS.widths[INDEX] > COLUMNS.size:
         mask = mask & (column < COLUMNS.size - START)
-    return rows.data + first + (steps[:, None] + column) + START, mask
+    return start + (steps[:, None] + column) + START, mask

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from varattn.backends.triton.kernels.arguments import Chunks, Scoring
+from varattn.backends.triton.kernels.memory import Operand, first_columns, load_columns
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -16,11 +17,36 @@ _DROPOUT_STEP = tl.constexpr(0x9E3779B9)
 
 
 @triton.jit
-def row_products(acc: tl.tensor, a: "Chunks", b: "Chunks", V: tl.constexpr) -> tl.tensor:
+def row_products(
+    acc: tl.tensor, a: Operand, b: Operand, COLUMNS: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
     """acc + a @ b.T in float32. `acc` may be None."""
-    for i in tl.static_range(len(a)):
-        acc = _dot(a[i], b[i].T, acc, V)
+    if COLUMNS.streamed:
+        if acc is None:
+            acc = tl.full((a.wanted.shape[0], b.wanted.shape[0]), 0.0, tl.float32)
+        a_at, b_at = first_columns(a, COLUMNS), first_columns(b, COLUMNS)
+        for first in tl.range(0, COLUMNS.size, COLUMNS.streamed):
+            x = load_columns(a_at, a.wanted, first, COLUMNS)
+            acc = _dot(x, load_columns(b_at, b.wanted, first, COLUMNS).T, acc, V)
+    else:
+        for i in tl.static_range(len(a)):
+            acc = _dot(a[i], b[i].T, acc, V)
     return acc
+
+
+@triton.jit
+def row_dots(a: Operand, b: Operand, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Of each row of a with the same row of b."""
+    dots = tl.full((ROWS,), 0.0, tl.float32)
+    if COLUMNS.streamed:
+        a_at, b_at = first_columns(a, COLUMNS), first_columns(b, COLUMNS)
+        for first in tl.range(0, COLUMNS.size, COLUMNS.streamed):
+            x = load_columns(a_at, a.wanted, first, COLUMNS).to(tl.float32)
+            dots += tl.sum(x * load_columns(b_at, b.wanted, first, COLUMNS).to(tl.float32), 1)
+    else:
+        for i in tl.static_range(len(a)):
+            dots += tl.sum(a[i].to(tl.float32) * b[i].to(tl.float32), 1)
+    return dots
 
 
 @triton.jit
@@ -63,17 +89,17 @@ def slopes_of(
 def logits(
     scoring: Scoring,
     mask: tl.tensor,
-    a: "Chunks",
-    b: "Chunks",
+    a: Operand,
+    b: Operand,
     slope: tl.tensor,
     distance: tl.tensor,
     V: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """a @ b.T with softcap, ALiBi and an additive mask, and the derivative of that by a @ b.T."""
     if scoring.softcap is None:
-        x, softcap_derivative = row_products(mask, a, b, V), 1.0
+        x, softcap_derivative = row_products(mask, a, b, V.qk, V), 1.0
     else:
-        t = _tanh(row_products(None, a, b, V) * (scoring.scale / scoring.softcap))
+        t = _tanh(row_products(None, a, b, V.qk, V) * (scoring.scale / scoring.softcap))
         x, softcap_derivative = tl.fma(t, scoring.softcap / scoring.scale, mask), 1.0 - t * t
     if scoring.slopes is not None:
         x = tl.fma(-slope, tl.abs(distance.to(tl.float32)), x)
