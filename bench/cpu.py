@@ -115,11 +115,13 @@ def in_proportion(shape: Shape, seconds: float) -> Iterator[Figure]:
     jobs = _job([24] * 1280, shape), _job([24] * 128, shape)
     yield Figure("1,280 x 24, sequences a second over 128's", _speed(*jobs, seconds) * 10, 0.9)
 
-    chains = [
+    long, short = [
         _job([1] * n, shape, window_size=(15, 0), parents=torch.arange(n) - 1) for n in (5000, 500)
     ]
     yield Figure(
-        "a windowed chain of 5,000, links a second over 500's", _speed(*chains, seconds) * 10, 0.9
+        "a windowed chain of 5,000, links a second over 500's",
+        _speed(long, short, seconds) * 10,
+        0.9,
     )
 
     # Scores then spread over hundreds, so that many probabilities are denormal.

@@ -14,12 +14,14 @@ std::vector<std::pair<std::string, const Kernel*>> usable_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      found.emplace_back("avx512", &avx512::kernel);
 #if defined(VARATTN_HAS_PAIRS)
+      // The first is the default. Intel's cores multiply bfloat16 this way no faster than float32.
       if (__builtin_cpu_supports("avx512bf16")) {
-        found.emplace_back("avx512_bf16", &avx512::bfloat16_kernel);
+        found.emplace(__builtin_cpu_is("amd") ? found.begin() : found.end(), "avx512_bf16",
+                      &avx512::bfloat16_kernel);
       }
 #endif
-      found.emplace_back("avx512", &avx512::kernel);
     }
     found.emplace_back("avx2", &avx2::kernel);
   }

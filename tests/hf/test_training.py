@@ -83,7 +83,10 @@ def test_a_gemma_with_its_real_head_sizes(kind, card, monkeypatch):
         torch.manual_seed(0)
         config = AutoConfig.for_model(f"{kind}_text", **how)
         model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-        sizes.update(x.self_attn.head_dim for x in model.model.layers)
+        for x in (layer.self_attn for layer in model.model.layers):
+            sizes.add(x.head_dim)
+            if kind == "gemma4":  # it scales its logits by these weights alone
+                x.q_norm.weight.data *= x.head_dim**-0.5
         optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01), []
         batch = {n: x.cpu() for n, x in collate(examples([9, 20, 3])).items()}
         for _ in range(3):

@@ -243,6 +243,16 @@ def test_grpo_computes_each_prompt_once(steps):
         assert tokens <= 1.2 * distinct
 
 
+def test_a_pass_does_not_spend_a_long_prompts_room_on_labels(steps):
+    """TRL's head takes memory for each label, so the long example's micro-batch is a small one."""
+    long, *short = models.examples([90] + [15] * 5)
+    trainer = runs.sft(per_device_train_batch_size=1, gradient_accumulation_steps=6, max_steps=1)
+    trainer.train_dataset = [{"input_ids": long, "labels": [-100] * 89 + long[-1:]}]
+    trainer.train_dataset += [{"input_ids": x, "labels": x} for x in short]
+    runs.outcome(varattn.balance(trainer))
+    assert sorted(len(x.batch["labels"]) for x in steps[0]) == [1, 1, 2, 2]
+
+
 def test_it_packs_the_reference_model_and_leaves_a_flattened_one_alone():
     trainer = runs.dpo(max_steps=1)
     assert varattn.balance(trainer) is trainer

@@ -63,7 +63,7 @@ def _backward(build: ParamsBuilder, call: Call, upstream: Upstream, grads: Gradi
 
 @functools.cache
 def instruction_set() -> str:
-    """The widest instruction set that this machine runs."""
+    """The fastest instruction set that this machine runs."""
     return _extension().instruction_sets()[0]
 
 

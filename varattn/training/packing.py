@@ -54,3 +54,9 @@ def pads_are_free(trainer: Any, name: str) -> bool:
     """Whether a padded pass builds nothing large in the padded shape, not even its logits."""
     model, fused = trainers.model_of(trainer), name != trainers.PLAIN
     return trainer.label_smoother is None and head.stays_on_one_row(model, fused)
+
+
+def tokens_a_label(model: Any) -> int:
+    """TRL's head holds a label's logits twice. A token holds at least its input to each layer."""
+    config = model.config.get_text_config()
+    return -(-2 * config.vocab_size // (config.num_hidden_layers * config.hidden_size))

@@ -35,6 +35,9 @@ class Budget(NamedTuple):
 
     tokens: int
     slots: int | None  # pads included; None where they take no memory
+    # Where the head takes memory for labels alone: how many tokens a label adds, and their limit.
+    label: int = 0
+    with_labels: int = 0
 
 
 def entries_of(everyone: list[list[Summary]], loss: Loss, may_move: bool) -> list[Entry]:
@@ -67,6 +70,7 @@ def passes_of(entries: list[Entry], ranks: int, budget: Budget) -> list[list[lis
     for index, entry in enumerate(entries):
         kinds.setdefault(entry.kind, []).append(index)
     dealt: list[list[list[int]]] = [[] for _ in range(ranks)]
+    heavy = [x._replace(tokens=x.tokens + budget.label * x.labels) for x in sizes]
     for indices in kinds.values():
         owners = sorted({entries[index].rank for index in indices})
         items = _items(sizes, indices, budget.tokens)
@@ -76,7 +80,7 @@ def passes_of(entries: list[Entry], ranks: int, budget: Budget) -> list[list[lis
             whole = deal(items, len(owners), sum(x.tokens for x in items))
             shares = [_of_like_width(sizes, share[0], budget) for share in whole]
         for rank, share in zip(owners, shares, strict=True):
-            dealt[rank] += share
+            dealt[rank] += [part for x in share for part in _within_the_head(heavy, x, budget)]
     count = max(map(len, dealt))
     return [share + [[]] * (count - len(share)) for share in dealt]
 
@@ -93,6 +97,14 @@ def _items(sizes: list[Size], indices: list[int], limit: int) -> list[Item]:
             tokens = length + sum(x.tokens for x in part)
             items.append(Item(tokens, cost(tokens), tuple(x.members[0] for x in part)))
     return items
+
+
+def _within_the_head(sizes: list[Size], indices: list[int], budget: Budget) -> list[list[int]]:
+    """Cut a pass that has too many labels. These sizes count their labels too."""
+    if not budget.label or tokens_in([sizes[n] for n in indices]) <= budget.with_labels:
+        return [indices]
+    parts = first_fit(_items(sizes, indices, budget.with_labels), budget.with_labels)
+    return [[n for item in part for n in item.members] for part in parts]
 
 
 def _of_like_width(sizes: list[Size], indices: list[int], budget: Budget) -> list[list[int]]:

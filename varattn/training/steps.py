@@ -129,12 +129,16 @@ class Steps:
     def _budget(self, everyone: list[list[Summary]], loss: Loss) -> Budget:
         """By default, what the step's largest micro-batch would have taken."""
         summaries = [x for theirs in everyone for x in theirs]
-        slots = tokens = self.max_tokens or max(x.slots for x in summaries)
-        if not (self.max_tokens or self._was_padded):
-            tokens = max(passes.tokens_in(x.sizes) for x in summaries)
+        each = [x.slots if self._was_padded else passes.tokens_in(x.sizes) for x in summaries]
         reads_logits = loss.by_label and self._name == trainers.PLAIN
         pads_count = any(x.has_pads and (reads_logits or not x.pads_are_free) for x in summaries)
-        return Budget(tokens, slots if pads_count else None)
+        slots = (self.max_tokens or max(x.slots for x in summaries)) if pads_count else None
+        if self.max_tokens or self._name == trainers.PLAIN:
+            return Budget(self.max_tokens or max(each), slots)
+        label = packing.tokens_a_label(self._model)
+        labels = (sum(size.labels for size in x.sizes) for x in summaries)
+        most = max(n + label * count for n, count in zip(each, labels, strict=True))
+        return Budget(max(each), slots, label, most)
 
     def _fetch(self, own: list[Example], entries: list[Entry], dealt: Any) -> dict[int, Batch]:
         """The values of this rank's share, by their places among the entries."""

@@ -66,7 +66,7 @@ VARATTN_INLINE void compute_gradients(const Params& p) {
   if (tile.idle) return;
   Range walk = split_of(tile.walk);
   const PendingLoad pending_k(tile.key_rows<kHeadSize>(p.k), tile.first, {0, tile.live});
-  const PendingLoad pending_v(tile.key_rows<kValueSize>(p.v), tile.first, {0, tile.live});
+  const PendingLoad pending_v(tile.key_rows<kValueSize>(p.v), tile.first, {0, kDk * tile.live});
   Pipeline<kGroup, kStep * sizeof(RowStats)> pipeline(tile.query_rows<kHeadSize>(p.q),
                                                       tile.query_rows<kValueSize>(p.dout), walk);
   RowStats fetched = RowStats::fetch(p, tile, walk.begin, walk.end);
@@ -119,9 +119,9 @@ VARATTN_INLINE void compute_gradients(const Params& p) {
     fetched = RowStats::fetch(p, tile, walk.begin, walk.end);
   }
 
-  const Shared staging = pipeline.final_staging_buffer();
-  if (kDk) store_gradient(p, tile, p.dk, p.dk_sum, dk, p.scale, staging);
-  if (kDv) store_gradient(p, tile, p.dv, p.dv_sum, dv, scoring.kept_scale(), staging);
+  const auto staging = [&] { return pipeline.final_staging_buffer(); };
+  if (kDk) store_gradient(p, tile, p.dk, p.dk_sum, dk, p.scale, staging());
+  if (kDv) store_gradient(p, tile, p.dv, p.dv_sum, dv, scoring.kept_scale(), staging());
 }
 
 }  // namespace

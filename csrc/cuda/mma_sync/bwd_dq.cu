@@ -31,11 +31,11 @@ extern "C" __global__ void __launch_bounds__(kParts * kThreads, 1)
   const auto q = pending_q.to_registers(pipeline.staging_buffer());
   auto dout = pending_dout.to_registers(pipeline.staging_buffer());
   auto out = pending_out.to_registers(pipeline.staging_buffer());
-  Sums<8> dots;
-  VARATTN_UNROLLED(i, kLaneRows) dots(i, 0) = row_dot(dout, out, i);
-  add_partners<0>(dots);
   VARATTN_UNROLLED(i, kLaneRows) {
-    const float delta = softmax[i].delta + dots(i, 0);
+    Sums<8> dot;  // the least that partners exchange
+    dot(0, 0) = row_dot(dout, out, i);
+    add_partners(dot, i);
+    const float delta = softmax[i].delta + dot(0, 0);
     softmax[i].delta = softmax[i].log_sum == infinity() ? 0.0f : delta;
     if (is_last_part() && leads_quad() && tile.row(i) < tile.owned) {
       p.delta[tile.stat_index(p, tile.row(i))] = softmax[i].delta;

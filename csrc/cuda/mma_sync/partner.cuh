@@ -16,15 +16,15 @@ VARATTN_INLINE Shared partners_boxes() {
 // Each partner writes its half to a box in shared memory, and reads the other's. Both then have the
 // same bits. Until the block's next barrier, a warp may write only to the box that it last read, so
 // the two swap boxes at each turn.
-template <int Turn, int Width>
-VARATTN_INLINE void add_partners(Sums<Width>& sums) {
+template <int Width>
+VARATTN_INLINE void add_partners(Sums<Width>& sums, int turn) {
   if constexpr (kParts > 1) {
     constexpr int kChunks = kWarpRows / 16 * (Width / 8);
     static_assert(Width <= kStep, "a box holds one step's scores");
     static_assert((kWarps & (kWarps - 1)) == 0, "partners' numbers differ in one bit");
     const unsigned own = ptx::pinned(threadIdx.x / kWarpSize);
     const auto place = [&](bool partners, int n) {
-      const unsigned box = own ^ (partners != Turn) * kWarps;
+      const unsigned box = own ^ (partners != turn % 2) * kWarps;
       return partners_boxes() + box * kBoxBytes + (n * kWarpSize + lane()) * sizeof(Chunk);
     };
     VARATTN_UNROLLED(n, kChunks) {
@@ -46,7 +46,7 @@ VARATTN_INLINE void add_partners(Sums<Width>& sums) {
 template <int Turn, int Width>
 VARATTN_INLINE Sums<kStep> head_products(const Operand<Width>& a, StepTile<Width> b) {
   Sums<kStep> sums = row_products(a, b);
-  add_partners<Turn>(sums);
+  add_partners(sums, Turn);
   return sums;
 }
 

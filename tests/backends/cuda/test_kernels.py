@@ -49,7 +49,7 @@ def test_control_a_removed_barrier_is_caught(arch, kernel):
 
 
 def test_control_partners_that_do_not_swap_boxes_are_caught(monkeypatch):
-    rewrite(monkeypatch, "mma_sync/partner.cuh", "(partners != Turn)", "partners")
+    rewrite(monkeypatch, "mma_sync/partner.cuh", "(partners != turn % 2)", "partners")
     with attached(CudaDriver("sm_75")), pytest.raises(EmulationError, match="race"):
         check(draw(Case([20], heads=(1, 1), size=160, dtype=torch.float16)), CUDA)
 

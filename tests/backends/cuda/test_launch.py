@@ -168,8 +168,8 @@ def test_a_grid_past_the_limit_is_refused(driver):
 
 
 def test_too_many_heads_are_refused(driver):
-    with pytest.raises(ValueError, match="there are 16777217 heads"):
-        attend(torch.ones(1, 1, 8).half().expand(1, 2**24 + 1, 8), boundaries([1]))
+    with pytest.raises(ValueError, match="there are 8388609 heads"):
+        attend(torch.ones(1, 1, 8).half().expand(1, 2**23 + 1, 8), boundaries([1]))
 
 
 @pytest.mark.parametrize(("stride", "copied"), [(2**32 - 8, False), (2**32, True)])

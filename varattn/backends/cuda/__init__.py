@@ -13,7 +13,7 @@ from varattn.backends.cuda import placement
 from varattn.backends.cuda.variants import MAX_HEAD_SIZE
 from varattn.backends.cuda.variants import Tile as Tile
 
-_MAX_HEADS = 2**24  # so that a dense tensor's strides fit the kernels' 32 bits
+_MAX_HEADS = 2**23  # so that a dense tensor's strides fit the kernels' 32 bits
 
 
 def why_not(call: Call) -> str | None:
