@@ -14,7 +14,7 @@ _SLOW_FILES = (
     *("cli/test_bench.py", "backends/test_clamping.py", "hf/test_torch_tools.py"),
     *("hf/test_interrupts.py", "project/test_recipes.py", "cli/test_tune.py"),
     *("hf/test_wrapper.py", "hf/test_promise.py", "project/test_tasks.py"),
-    *("training/test_balance.py", "training/test_ranks.py"),
+    *("training/test_balance.py", "training/test_ranks.py", "test_large_heads.py"),
 )
 _SLOW_WORDS = (
     *("compile", "inductor", "fullgraph", "flex", "own_c_launcher", "own_bindings"),

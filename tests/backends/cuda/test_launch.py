@@ -175,7 +175,7 @@ def test_too_many_heads_are_refused(driver):
 @pytest.mark.parametrize(("stride", "copied"), [(2**32 - 8, False), (2**32, True)])
 def test_only_a_stride_past_32_bits_costs_a_copy(stride, copied):
     x = torch.empty_strided((2, 2, 8), (8, stride, 1), dtype=torch.float16, device="meta")
-    assert (launch._readable(x) is not x) == copied
+    assert (launch._readable(x, 8) is not x) == copied
 
 
 def test_control_the_stand_in_refuses_a_launch_with_no_context(driver):
