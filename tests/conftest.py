@@ -65,7 +65,9 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     left_out = {x for x in items if config.getoption("--quick") and not quick.is_quick(x)}
     if (commit := config.getoption("--share")) is not None:
-        left_out |= {x for x, share in sample.dealt(items) if share != sample.share_of(commit)}
+        left_out |= {
+            x for x, shares in sample.dealt(items) if sample.share_of(commit) not in shares
+        }
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     for item in items:

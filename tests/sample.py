@@ -7,7 +7,9 @@ import collections
 import re
 import zlib
 
-SHARES = 5
+SHARES = 20
+_PERIOD = 5  # a slow case is in every fifth share, and one of the slowest in a single share
+_SLOWEST = "test_large_heads.py::test_on_a_gpu"
 _EMULATED = r"\[(.*-)?(triton|cuda|hopper)[]-]"
 _SLOW = (
     r"test_cases.py::test_table\[(triton|cuda|hopper)",
@@ -38,10 +40,12 @@ def share_of(commit):
 
 
 def dealt(items):
-    """Each slow case with its share. A function's cases go round, and its name picks the first."""
+    """Each slow case with its shares. A function's cases go round, and its name picks the first."""
     seen = collections.Counter()
     for item in items:
         if item.get_closest_marker("every_tile") or re.search("|".join(_SLOW), item.nodeid):
             function = item.nodeid.partition("[")[0]
-            yield item, (zlib.crc32(function.encode()) + seen[function]) % SHARES
+            period = SHARES if _SLOWEST in function else _PERIOD
+            first = (zlib.crc32(function.encode()) + seen[function]) % period
+            yield item, range(first, SHARES, period)
             seen[function] += 1

@@ -26,9 +26,12 @@ def test_on_the_cpu(target, sizes, name):
 
 
 @pytest.mark.every_tile
-@pytest.mark.parametrize("target", ["triton", "cuda-turing"], indirect=True)
+@pytest.mark.parametrize(
+    ("target", "sizes"),
+    [*(("triton", x) for x in LARGE), *(("cuda-turing", x) for x in ON_TURING)],
+    indirect=["target"],
+    ids=str,
+)
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_gpu(target, name):
-    """The cases take the sizes in turn, as each takes seconds with no GPU."""
-    sizes = ON_TURING if target.turing else LARGE
-    check_at(sizes[NAMES.index(name) % len(sizes)], name, target)
+def test_on_a_gpu(target, sizes, name):
+    check_at(sizes, name, target)

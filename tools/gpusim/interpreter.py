@@ -6,6 +6,7 @@ Triton 3.6 cannot loop to a run-time bound under NumPy 2.4. This one also checks
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -26,6 +27,9 @@ from tools.gpusim.memory import Bounds
 _Builder, _Handle = stock.InterpreterBuilder, stock.TensorHandle
 _load, _store = _Builder.create_masked_load, _Builder.create_masked_store
 _dot, _cast, _binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
+_stock_numpy_dtype = functools.cache(stock._get_np_dtype)  # it builds a table at each call
+# Triton works out whether each integer operation overflows, and drops the answer unless debugging.
+_OPTIONS = dataclasses.replace(stock.interpreter_builder.options, sanitize_overflow=False)
 
 
 class _Uncompiled:
@@ -136,6 +140,8 @@ def interpreted(
 
     with (
         active(StandInDriver(arch, **card)),
+        mock.patch.object(stock.interpreter_builder, "options", _OPTIONS),
+        mock.patch.object(stock, "_get_np_dtype", _numpy_dtype),
         mock.patch.multiple(
             triton.JITFunction,
             run=lambda kernel, *args, **kwargs: run.run(kernel, *args, **kwargs),
@@ -161,6 +167,10 @@ def _rewritten(function: types.FunctionType) -> Callable[..., Any]:
     """The interpreter's form of a function. It gets its own globals, which rewriting adds to."""
     copy = types.FunctionType(function.__code__, dict(function.__globals__), function.__name__)
     return stock.FunctionRewriter(copy).rewrite_ast()
+
+
+def _numpy_dtype(dtype: Any) -> Any:
+    return _stock_numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
 
 def _wrap(value: Any) -> Any:

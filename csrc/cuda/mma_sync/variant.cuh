@@ -6,7 +6,7 @@
 namespace varattn {
 
 // A large head does not fit a warp's registers. A block is then two parts, each of which runs as a
-// block would on its half of every head's columns. They share only their scores: see `Partner`.
+// block would on its half of every head's columns. They share only their scores: see partner.cuh.
 // All the sizes below are those of one part.
 constexpr int kParts = VARATTN_PARTS;
 constexpr int kHeadSize = VARATTN_HEAD_SIZE / kParts, kValueSize = VARATTN_VALUE_SIZE / kParts;

@@ -1,5 +1,8 @@
 """The shipped launch path, compiled for real cards behind the stand-in driver."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 
@@ -9,7 +12,7 @@ from tests.cases import CAUSAL, every_feature
 from tests.problem import Case, draw, solve
 from tests.targets import Target
 from tools.compiled import triton_kernels as compiled
-from tools.gpusim.driver import StandInDriver, active
+from tools.gpusim.driver import CARDS, StandInDriver, active
 from tools.gpusim.interpreter import interpreted
 from varattn.backends.triton.tile_table import TABLE
 from varattn.backends.triton.tiles import Tile, TileClass, Tiles, choose
@@ -44,6 +47,23 @@ def test_a_cache_compiles(left_pads, monkeypatch):
     with active(StandInDriver("sm_90")) as driver:
         varattn.flash_attn_with_kvcache(q, k, k, cache_leftpad=left_pads)
     assert [x.name for x in driver.launches[-3:]] == [KERNELS[0], "varattn_decode", "varattn_merge"]
+
+
+@pytest.mark.every_tile
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90", "sm_120", "gfx942", "gfx1100", "gfx1201"])
+def test_latent_attention_trains_and_decodes_within_shared_memory(arch, dtype):
+    """The stand-in refuses a kernel that asks for more than the card has, as a driver does."""
+    case = Case([50, 9], heads=(16, 1), size=576, value_size=512, dtype=dtype, options=CAUSAL)
+    assert {x.name for x in launches(case, StandInDriver(arch))} == set(KERNELS)
+    q, k = torch.zeros(1, 1, 16, 576, dtype=dtype), torch.zeros(1, 9, 1, 576, dtype=dtype)
+    with (
+        active(StandInDriver(arch)) as driver,
+        mock.patch.dict(os.environ, VARATTN_BACKEND="triton"),
+    ):
+        varattn.flash_attn_with_kvcache(q, k, k[..., :512])
+    assert [x.name for x in driver.launches[-2:]] == ["varattn_decode", "varattn_merge"]
+    assert max(x.metadata.shared for x in driver.launches) <= CARDS[arch][0]
 
 
 @pytest.mark.parametrize("size", [128, 192, 256])

@@ -61,7 +61,7 @@ class Variant(NamedTuple):
 
     @property
     def parts(self) -> int:
-        return 1 + (max(self.head_size, self.value_size) > _MOST_IN_A_WARP)
+        return _parts(self.head_size, self.value_size)
 
     @property
     def source(self) -> str:
@@ -74,9 +74,13 @@ class Variant(NamedTuple):
         return [f"-DVARATTN_{name.upper()}={int(value)}" for name, value in values.items()]
 
 
+def _parts(head_size: int, value_size: int) -> int:
+    return 1 + (max(head_size, value_size) > _MOST_IN_A_WARP)
+
+
 def size_unit(head_size: int, value_size: int) -> int:
     """Each part of a block moves its columns in chunks of 16 bytes."""
-    return 8 * Variant("", False, head_size, value_size, 1).parts
+    return 8 * _parts(head_size, value_size)
 
 
 def _print_representatives() -> None:
