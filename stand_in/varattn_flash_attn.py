@@ -3,6 +3,7 @@
 Python imports this at every start, through the .pth file beside it, so it imports almost nothing.
 No file of this distribution has a name of flash-attn's, and the finder steps aside for any other
 `flash_attn`. So the real one is never overwritten or hidden, and pip still installs it.
+flash-attn 4 has only the folder flash_attn/cute, which the stand-in offers beside its own modules.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _FILES = {
     "Summary: Not flash-attn: varattn's stand-in for it, from varattn-flash-attn\n",
     "top_level.txt": f"{_PACKAGE}\n",
 }
-_asking: set[int] = set()  # the threads that are in `_folder`
+_asking: set[int] = set()  # the threads that are in `_folders`
 
 
 def _lacks(name: str) -> str:
@@ -35,19 +36,20 @@ def _found_by_others(name: str) -> ModuleSpec | None:
     return next(filter(None, (x.find_spec(name, None) for x in finders)), None)
 
 
-def _folder() -> str | None:
-    """Where the stand-in lies; None if there is a real flash-attn, or no varattn."""
+def _folders() -> list[str]:
+    """The stand-in's, then flash-attn 4's. Empty if there is a flash-attn 2, or no varattn."""
     if (thread := get_ident()) in _asking:  # another finder is asking this one in turn
-        return None
+        return []
     _asking.add(thread)
     try:
-        varattn = None if _found_by_others(_PACKAGE) else _found_by_others("varattn")
+        other, varattn = _found_by_others(_PACKAGE), _found_by_others("varattn")
     finally:
         _asking.remove(thread)
-    if varattn is None or varattn.origin is None:
-        return None
-    folder = os.path.join(os.path.dirname(varattn.origin), "integrations")
-    return folder if os.path.isdir(os.path.join(folder, _PACKAGE)) else None
+    if (other and other.origin) or varattn is None or varattn.origin is None:
+        return []
+    folder = os.path.join(os.path.dirname(varattn.origin), "integrations", _PACKAGE)
+    others = other.submodule_search_locations if other else None
+    return [folder, *(others or ())] if os.path.isdir(folder) else []
 
 
 def _explain_missing_names(module: Any) -> None:
@@ -63,13 +65,15 @@ def _explain_missing_names(module: Any) -> None:
 
 
 class _Finder:
-    serving = False
+    folders: tuple[str, ...] = ()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name == _PACKAGE:
-            folder = _folder()
-            self.serving, path = folder is not None, [folder]
-        if not self.serving or name.partition(".")[0] != _PACKAGE:
+            self.folders = tuple(_folders())
+            path = [os.path.dirname(x) for x in self.folders[:1]]
+        if not self.folders or name.partition(".")[0] != _PACKAGE:
+            return None
+        if name.startswith(f"{_PACKAGE}.cute") and len(self.folders) > 1:
             return None
         from importlib.machinery import PathFinder
 
@@ -79,6 +83,10 @@ class _Finder:
             if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
                 raise ModuleNotFoundError(_lacks(name), name=name)
             return None
+        if name == _PACKAGE:
+            spec.submodule_search_locations = list(self.folders)
+        if spec.loader is None:  # a folder with no __init__.py
+            return spec
         execute = spec.loader.exec_module
 
         def execute_and_explain(module: Any) -> None:
@@ -95,9 +103,8 @@ class _Finder:
 
         name = (getattr(context, "name", None) or _PACKAGE).lower().replace("-", "_")
         everywhere = getattr(context, "path", sys.path) is sys.path
-        folder = _folder() if name == _PACKAGE and everywhere else None
-        if folder is not None:
-            root = Path(folder)
+        if name == _PACKAGE and everywhere and (folders := _folders()):
+            root = Path(folders[0]).parent
 
             class StandIn(Distribution):
                 def read_text(self, filename: str) -> str | None:

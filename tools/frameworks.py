@@ -35,6 +35,9 @@ FRAMEWORKS = {
     "deepspeed": Framework(
         ("deepspeed==0.20.3", "accelerate==1.16.0", "transformers==5.27.1", "setuptools")
     ),
+    # From 0.0.36 its attention is in mslk, of which PyPI has no build.
+    "xformers": Framework(("xformers==0.0.35",), True),
+    "diffusers": Framework(("diffusers==0.44.0",), True, ("flash-attn-4==4.0.0b43",)),
     # ring-flash-attn imports a name that transformers 5 lacks.
     "ring": Framework(("ring-flash-attn==0.1.8", "transformers==4.57.6"), True),
 }

@@ -85,6 +85,11 @@ def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
     return list(filter(None, itertools.chain(shared, *own)))
 
 
+def attribute_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where a module keeps its plain attributes and its buffers."""
+    return vars(module), module._buffers
+
+
 def has_backward_hooks(x: torch.nn.Module | Tensor) -> bool:
     return bool(x._backward_hooks or getattr(x, "_backward_pre_hooks", None))
 

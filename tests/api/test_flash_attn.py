@@ -99,3 +99,32 @@ def test_refusals():
         varattn.flash_attn_varlen_qkvpacked_func(torch.ones(14, 2, 2, 8), CU, 7)
     with pytest.raises(ValueError, match="one batch size"):
         varattn.flash_attn_func(q.view(2, 7, 2, 8), q[None], q[None])
+
+
+@pytest.mark.parametrize("name", LEADING)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_autocast_changes_nothing(name, dtype):
+    qkv = torch.randn(2, 7, 3, 4, 8, dtype=dtype)
+    qkv[:, :, 2] *= 2**17  # past float16's range
+    function, leading = getattr(varattn, name), LEADING[name](qkv)
+    with torch.autocast("cpu", torch.float16):
+        got = function(*leading)
+        assert torch.is_autocast_enabled("cpu")
+    torch.testing.assert_close(got, function(*leading), rtol=0, atol=0)
+
+
+def test_autocast_when_compiled_and_with_mixed_dtypes():
+    q = torch.randn(2, 7, 4, 8, dtype=torch.bfloat16)
+    compiled = torch.compile(varattn.flash_attn_func, fullgraph=True, backend="aot_eager")
+    want = varattn.flash_attn_func(q, q, q)
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(compiled(q, q, q), want)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(varattn.flash_attn_func(q.float(), q, q), want)
+
+
+@pytest.mark.parametrize("name", LEADING)
+def test_none_is_false(name):
+    function, leading = getattr(varattn, name), LEADING[name](torch.randn(2, 7, 3, 4, 8))
+    got = function(*leading, causal=None, deterministic=None, return_attn_probs=None)
+    assert torch.equal(got, function(*leading))

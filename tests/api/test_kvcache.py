@@ -171,6 +171,7 @@ REFUSED = {
     "does not combine with": {"block_table": integers([0], [1]), "cache_batch_idx": integers(0, 1)},
     "k_cache has 1 rows": {"k_cache": torch.zeros(1, 8, 2, 16)},
     "v is None": {"v": None},
+    r"k_cache\[0, 0\]": {"cache_batch_idx": integers(0, 0), "cache_seqlens": 0},  # two prefills
     "k is torch.float16": {"k": torch.ones(2, 2, 2, 16).half()},
     r"v has shape \(2, 1, 2, 16\)": {"v": torch.ones(2, 1, 2, 16)},
     "softcap is -1": {"softcap": -1.0},
@@ -199,6 +200,71 @@ def test_a_compiled_call_refuses_the_same_values(message):
         compiled(**small(**REFUSED[message]))
 
 
+def sharing(kind):
+    buffer = torch.randn(3, 8, 2, 16)
+    return {
+        "expanded": {"v_cache": buffer[:1].expand(2, -1, -1, -1)},
+        "sliding": {"k_cache": buffer.as_strided((2, 8, 2, 16), (32, 32, 16, 1))},
+        "the same": dict.fromkeys(("k_cache", "v_cache"), buffer),
+        "shifted": {"k_cache": buffer[:2], "v_cache": buffer[1:]},
+    }[kind]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["expanded", "sliding", "the same", "shifted"])
+def test_a_cache_that_shares_memory_is_read_but_not_written(kind, compiled):
+    torch.compiler.reset()
+    function = torch.compile(flash_attn_with_kvcache, backend="aot_eager", disable=not compiled)
+    how = small(**sharing(kind))
+    before = how["k_cache"].clone(), how["v_cache"].clone()
+    with pytest.raises((ValueError, RuntimeError), match=r"share memory|single memory location"):
+        function(**how)
+    assert all(map(torch.equal, before, (how["k_cache"], how["v_cache"])))
+    check({name: x for name, x in how.items() if name not in ("k", "v")})
+
+
+@pytest.mark.parametrize("axis", range(5))
+def test_caches_that_are_interleaved_in_one_buffer(axis):
+    caches = torch.stack([torch.randn(2, 8, 2, 16) for _ in "kv"], axis).unbind(axis)
+    check(small(k_cache=caches[0], v_cache=caches[1]))
+
+
+@pytest.mark.parametrize("cause", ["backend", "k_cache", "v_cache", "alibi_slopes"])
+def test_a_refusal_by_a_backend_or_of_an_inference_tensor_writes_nothing(cause, monkeypatch):
+    how = small(alibi_slopes=torch.rand(2))
+    how["q"].requires_grad_()
+    if cause == "backend":
+        monkeypatch.setenv("VARATTN_BACKEND", "hopper")
+    else:
+        with torch.inference_mode():
+            how[cause] = how[cause].clone()
+    before = how["k_cache"].clone(), how["v_cache"].clone()
+    with pytest.raises((ValueError, RuntimeError), match=r"hopper|[iI]nference"):
+        flash_attn_with_kvcache(**how)
+    assert all(map(torch.equal, before, (how["k_cache"], how["v_cache"])))
+
+
+@pytest.mark.parametrize(
+    ("new", "spare_length", "rows"),
+    [
+        (1, 0, {"cache_batch_idx": integers(1, 2, 0, 0)}),
+        (1, 1, {"block_table": integers([1], [2], [0], [0])}),
+        (3, 9, {"block_table": integers([1, 3], [2, 4], [0, 0], [0, 0])}),
+    ],
+)
+def test_spare_rows_may_share_a_reserved_page(new, spare_length, rows):
+    how = {name: torch.randn(4, new, 2, 16) for name in "qkv"} | rows
+    how["cache_seqlens"] = integers(7, 12, spare_length, spare_length)
+    caches = dict(zip(("k_cache", "v_cache"), torch.randn(2, 5, PAGE, 2, 16), strict=True))
+    out, _, keys, values = plainly(**{name: x[:2] for name, x in how.items()}, **caches)
+    got = flash_attn_with_kvcache(**how, **caches)
+    assert got.isfinite().all()
+    torch.testing.assert_close(
+        (got[:2], caches["k_cache"][1:], caches["v_cache"][1:]),
+        (out.float(), keys[1:].float(), values[1:].float()),
+    )
+
+
 def test_where_nothing_is_read_a_query_past_the_rotary_table_is_nan():
     how = small(**ANGLES, q=torch.randn(2, 3, 2, 16), causal=True)
     with mock.patch.object(cache_rows, "may_read", return_value=False):
@@ -221,8 +287,8 @@ def test_where_nothing_is_read_a_token_that_does_not_fit_is_dropped(lengths, tab
     for place, token in written.items():
         want[place] = how["k"][token]
     with mock.patch.object(cache_rows, "may_read", return_value=False):
-        rows = cache_rows.CacheRows(k_cache, 2, 2, integers(*lengths), None, None, integers(*table))
-    rows.append(k_cache, how["v_cache"], how["k"], how["v"])
+        indices = (integers(*lengths), None, None, integers(*table))
+        cache_rows.CacheRows(k_cache, how["v_cache"], 2, 2, *indices).append(how["k"], how["v"])
     assert torch.equal(k_cache, want)
 
 

@@ -5,11 +5,13 @@ import gzip
 import io
 import json
 import tracemalloc
+import zipfile
 
 import datasets
 import pandas as pd
 import pytest
 import transformers
+from matplotlib.figure import Figure
 
 from tests.models import save_with_tokenizer
 from varattn.cli import files
@@ -92,6 +94,7 @@ def test_parquet_folders_and_hub_names(tmp_path, monkeypatch):
     rows.save_to_disk(tmp_path / "one")
     datasets.DatasetDict(train=rows, test=rows.take(1)).save_to_disk(tmp_path / "two")
     assert [texts(tmp_path / name) for name in ("a.parquet", "one", "two")] == [TEXTS] * 3
+    assert texts(next((tmp_path / "one").glob("*.arrow"))) == TEXTS
     assert texts(tmp_path / "two", split="test") == TEXTS[:1]
     with pytest.raises(UsageError, match="has the splits"):
         texts(tmp_path / "two", split="dev")
@@ -147,6 +150,7 @@ def test_chats_and_token_ids(tmp_path, name):
 
 FIRST = b'{"prompt": "a", "completion": "b"}\n'
 HEADER = b"prompt,completion\n"
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
 
 @pytest.mark.parametrize(
@@ -179,6 +183,13 @@ HEADER = b"prompt,completion\n"
         ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}', "each of the 2 ids"),
         ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [0, 0]}', "not all 0"),
         ("a.csv", b"input_ids\n[ 1  2 ... 98 99]\n", "NumPy printed it; save as JSON Lines"),
+        *(
+            (name, LFS, "a Git LFS pointer")
+            for name in ("a.parquet", "a.csv", "a.jsonl", "a.csv.gz")
+        ),
+        ("a.xlsx", b"PK\x03\x04", "an Excel workbook"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "Zstandard"),
+        ("a.jsonl", gzip.compress(FIRST), "compressed with gzip"),
         ("a.parquet", b"no such thing", "cannot read"),
         ("a.jsonl.gz", gzip.compress(FIRST)[:-9], "cannot read"),
     ],
@@ -343,14 +354,76 @@ def test_a_preference_is_two_examples(tmp_path, chats, kind):
 
 
 @pytest.mark.parametrize("extra", ["", "\t1"])
-def test_a_stray_quote_that_joins_rows_is_told(tmp_path, capsys, extra):
+@pytest.mark.parametrize("between", ["\n", "\n\n"])
+def test_a_stray_quote_that_joins_a_tsvs_rows_is_refused(tmp_path, extra, between):
     lines = ["text" + "\tid" * bool(extra), *(x + extra for x in ('"Hello', "b", 'he is 5"', "d"))]
-    (tmp_path / "a.tsv").write_text("\n".join(lines))
-    (warning,) = counted(tmp_path / "a.tsv")[1]["warnings"]
-    assert "line 2: a quote joins lines" in warning
-    assert capsys.readouterr().err == f"varattn: warning: {warning}\n"
+    (tmp_path / "a.tsv").write_text(between.join(lines))
+    with pytest.raises(UsageError, match=r"line [23]: a quote joins lines"):
+        counted(tmp_path / "a.tsv")
     (tmp_path / "a.tsv").write_text('text\tid\n"Hello\nb"\t1\n')
-    assert counted(tmp_path / "a.tsv")[1]["warnings"] == []
+    assert texts(tmp_path / "a.tsv") == ["Hello\nb"]
+
+
+def test_a_csvs_quotes_hold_even_where_each_line_could_be_a_row(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text('text,id\n"a, b\nc",1\n')
+    assert texts(tmp_path / "a.csv") == ["a, b\nc"]
+    assert "warning" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "want"),
+    [("text\na, b; c\td|e\n", "a, b; c\td|e"), ("id;text;size, in cm\n1;a, b;2\n", "a, b")],
+)
+def test_a_delimiter_inside_a_cell_or_a_name(tmp_path, content, want):
+    (tmp_path / "a.csv").write_text(content)
+    assert texts(tmp_path / "a.csv") == [want]
+
+
+@pytest.mark.parametrize(
+    "name", ["a.pq", "a.parquet.gzip", "a.feather", "a.csv.zip", "a.csv.bz2", "a.jsonl.xz"]
+)
+def test_what_pandas_writes(tmp_path, name):
+    frame, path = pd.DataFrame(ROWS), tmp_path / name
+    if ".csv" in name:
+        frame.to_csv(path)
+    elif ".jsonl" in name:
+        frame.to_json(path, orient="records", lines=True)
+    elif name == "a.feather":
+        frame.to_feather(path)
+    else:
+        frame.to_parquet(path, compression="gzip")
+    assert texts(path) == TEXTS
+
+
+def test_an_archive_of_two_files_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.jsonl.zip", "w") as archive:
+        for name in ("train.jsonl", "test.jsonl"):
+            archive.writestr(name, LINES)
+    with pytest.raises(UsageError, match=r"ZIP archive of \['train.jsonl', 'test.jsonl'\]"):
+        texts(tmp_path / "a.jsonl.zip")
+
+
+@pytest.mark.parametrize("second", [{"input_ids": [2]}, {}])
+def test_a_huge_name_is_shortened(command, tmp_path, second):
+    rows = [
+        {"input_ids": [1]},
+        second | {"x" * 100_000: 1} | dict.fromkeys(map(str, range(999)), 1),
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    said = "".join(command("profile", tmp_path / "a.jsonl")[1:])
+    assert ("xxx..." in said, len(said) < 5000) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "title", ["INTEL(R) XEON(R) PLATINUM 8581C CPU @ 2.10GHz " * 2, "a/" * 999]
+)
+def test_a_long_title_stays_inside_its_plot(title):
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    (axes := figure.subplots(1, 2)[1]).set_title(title)
+    files.image_of(figure)
+    box = axes.title.get_window_extent()
+    assert 0 < box.x0 < box.x1 < figure.bbox.x1
+    assert axes.get_title().startswith(title[:20])
 
 
 def test_cells_are_kept_as_they_are(tmp_path):

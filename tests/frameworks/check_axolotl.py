@@ -28,3 +28,10 @@ def test_the_manuals_yaml_trains_with_sdpas_losses(project, how, monkeypatch):
     assert (len(ours.losses), theirs.boundaries) == (4, [])
     rows = yaml.safe_load(manual("Axolotl", "yaml"))["micro_batch_size"]
     assert min(map(len, ours.boundaries)) > 2 * rows
+
+
+@pytest.mark.parametrize("how", [{"context_parallel": {"size": 2}}, {"context_parallel_size": 2}])
+def test_its_context_parallelism_is_refused(project, how, monkeypatch):
+    monkeypatch.setenv("AXOLOTL_DO_NOT_TRACK", "1")
+    with pytest.raises(AssertionError, match="varattn would attend within each shard"):
+        axolotl("ours", **how)

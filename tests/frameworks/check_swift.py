@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+import torch
 from training import manual, train
 
 JOB = """--model HuggingFaceTB/SmolLM2-135M --model_type llama --template default --use_hf true
@@ -21,3 +22,15 @@ def test_packing_has_the_losses_of_padding(project):
     )
     assert ours.losses == pytest.approx(theirs.losses, abs=1e-5)
     assert ({len(x) - 1 for x in ours.boundaries}, theirs.boundaries) == ({32}, [])
+
+
+def test_its_sequence_parallelism_is_refused_under_our_name(monkeypatch):
+    from swift.sequence_parallel import sequence_parallel
+
+    from tests.models import tiny
+
+    model, ids = tiny("llama", "varattn"), torch.arange(6)[None]
+    model(ids)
+    monkeypatch.setattr(sequence_parallel, "world_size", 2)  # as its `prepare` does
+    with pytest.raises(NotImplementedError, match="ms-swift's sequence_parallel_size"):
+        model(ids)

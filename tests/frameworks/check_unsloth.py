@@ -25,7 +25,7 @@ WITHOUT_TRITON = {
 }
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3"])
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3", "Gemma2"])
 def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
     import transformers
     from unsloth.utils import attention_dispatch
@@ -37,7 +37,9 @@ def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
     theirs = importlib.import_module(f"unsloth.models.{family.lower()}")
     sizes = {"hidden_size": 128, "head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(family.lower(), **sizes)
-    config.sliding_window = 12 if family == "Mistral" else None
+    config.sliding_window = 12 if family in ("Mistral", "Gemma2") else None
+    if family == "Gemma2":
+        config.attn_logit_softcapping, config.query_pre_attn_scalar = 0.5, 16
     upstream = importlib.import_module(
         f"transformers.models.{family.lower()}.modeling_{family.lower()}"
     )
@@ -53,9 +55,24 @@ def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
     def results(lengths):
         inputs, lengths = x.clone().requires_grad_(), torch.tensor(lengths, device=device)
         forward = getattr(theirs, f"{family}Attention_fast_forward")
-        out = forward(layer, inputs, position_embeddings=(cos, sin), packed_seq_lengths=lengths)[0]
+        how = {"packed_seq_lengths": lengths, "use_sliding_window": True}
+        out = forward(layer, inputs, position_embeddings=(cos, sin), **how)[0]
         return out.detach().clone(), *torch.autograd.grad(out, inputs, dout.clone())
 
+    def by_transformers(lengths):
+        """With no flash-attn, Unsloth's own Gemma 2 does not keep documents apart."""
+        sizes, token = torch.tensor([*lengths, 64 - sum(lengths)]), torch.arange(64)
+        document, distance = torch.repeat_interleave(sizes), token[:, None] - token
+        seen = (document[:, None] == document) & (distance >= 0) & (distance < 12)
+        mask, inputs = torch.where(seen, 0, -torch.inf).to(x), x.clone().requires_grad_()
+        config._attn_implementation = "eager"
+        out = upstream_forward(layer, inputs, (cos[None], sin[None]), mask[None, None])[0]
+        return out.detach(), *torch.autograd.grad(out, inputs, dout)
+
+    upstream_forward, right = (
+        type(layer).forward,
+        by_transformers if family == "Gemma2" else results,
+    )
     monkeypatch.setattr(attention_dispatch, "_run_attention", attention_dispatch._run_attention)
     with contextlib.ExitStack() as stack:
         if not ON_A_GPU:
@@ -64,10 +81,14 @@ def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
             monkeypatch.setenv(
                 "VARATTN_BACKEND", stack.enter_context(target_named("cuda-turing")).backend
             )
-        want, leaking = results([30, 5, 26]), results([64])
+        want, leaking = right([30, 5, 26]), right([64])
         enable()
         spy = stack.enter_context(mock.patch.object(ops, "attend", wraps=ops.attend))
         got = results([30, 5, 26])
+        if family != "Gemma2":
+            with mock.patch.object(attention_dispatch, "_ring_attention_active", return_value=True):
+                results([30, 5, 26])
+            assert spy.call_count == 1  # a ring's shards stay with Unsloth
     assert spy.call_args.args[0].cu_q.tolist() == [0, 30, 35, 61, 64]  # the last are pads
     torch.testing.assert_close(got, want, rtol=0, atol=4e-3)
     assert (leaking[0] - want[0]).abs().max() > 0.1

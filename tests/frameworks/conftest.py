@@ -20,3 +20,14 @@ def project(tmp_path, monkeypatch):
     Path("data").mkdir()
     Path("data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return tmp_path
+
+
+@pytest.fixture
+def group_of_two():
+    """A process group of size two in one process. Its collectives move no data."""
+    from torch import distributed
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield distributed.group.WORLD
+    distributed.destroy_process_group()

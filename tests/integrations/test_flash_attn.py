@@ -10,7 +10,9 @@ from tests.api.test_kvcache import turned
 from tests.problem import boundaries
 from tests.targets import one_process, with_dropout
 from varattn.integrations.flash_attn import flash_attn_interface as interface
+from varattn.integrations.flash_attn.layers import rotary as layers
 from varattn.integrations.flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+from varattn.integrations.flash_attn.ops.triton.rotary import apply_rotary
 from varattn.integrations.flash_attn.utils.distributed import all_gather
 
 OPTIONS = {"dropout_p": 0.0, "softmax_scale": 0.2, "causal": False, "softcap": 0.0}
@@ -107,6 +109,120 @@ def test_the_rotary_module_in_each_layout():
     torch.testing.assert_close(apart, (want[:, :, 0], want[:, :, 1:]))
     with pytest.raises(NotImplementedError, match="xPos"):
         RotaryEmbedding(8, scale_base=512)
+
+
+ANGLES = torch.linspace(0, 5, 20).view(5, 4)
+TABLE = (ANGLES.cos(), ANGLES.sin())
+SOURCES = {
+    "a leaf": lambda x: x,
+    "a result": lambda x: x * 2,
+    "a slice": lambda x: (x * 2)[:1],
+    "from unbind": lambda x: torch.stack([x, x * 2]).unbind()[1],
+    "from split": lambda x: (x * 2).split(1)[1],
+}
+IN_PLACE = {
+    "apply_rotary_emb": lambda x: apply_rotary_emb(x, *TABLE, inplace=True),
+    "apply_rotary": lambda x: apply_rotary(x, *TABLE, inplace=True),
+    "qkv": lambda x: layers.apply_rotary_emb_qkv_(x, *TABLE, num_heads_q=6),
+    "kv": lambda x: layers.apply_rotary_emb_kv_(x.unflatten(2, (2, 4)), *TABLE).flatten(2, 3),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(("name", "heads"), list(zip(IN_PLACE, (8, 8, 7, 4), strict=True)))
+def test_rotary_in_place_on_any_tensor(source, name, heads):
+    leaf = torch.randn(2, 5, 8, 16, requires_grad=True)
+    x = SOURCES[source](leaf).clone()
+    want = torch.cat([apply_rotary_emb(x[:, :, :heads], *TABLE), x[:, :, heads:]], 2)
+    dout = torch.randn_like(want)
+    (want_grad,) = torch.autograd.grad(want, leaf, dout)
+    got = IN_PLACE[name](x := SOURCES[source](leaf))
+    torch.testing.assert_close((got, x), (want, want))
+    torch.testing.assert_close(torch.autograd.grad(got, leaf, dout)[0], want_grad)
+
+
+def test_apply_rotary_inside_a_function_leaves_the_sibling_views_usable():
+    class Rotate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return apply_rotary(x, *TABLE, inplace=True)
+
+        @staticmethod
+        def backward(ctx, dout):
+            return apply_rotary(dout, *TABLE, conjugate=True)
+
+    def gradient(rotate):
+        q, k = (leaf * 2).unbind()
+        return torch.autograd.grad((rotate(q) * k).sum(), leaf)
+
+    leaf = torch.randn(2, 1, 5, 3, 16, requires_grad=True)
+    want = gradient(lambda q: layers.apply_rotary_emb_torch(q, *TABLE))
+    torch.testing.assert_close(gradient(Rotate.apply), want)
+
+
+def test_rotary_with_a_table_for_the_keys_and_one_for_each_row():
+    qkv, of_keys = torch.randn(2, 5, 3, 2, 16), (ANGLES.sin(), ANGLES.cos())
+    q, k, v = qkv.unbind(2)
+    want = torch.stack(
+        [apply_rotary_emb(q, *TABLE, True), apply_rotary_emb(k, *of_keys, True), v], 2
+    )
+    by_row = [x.expand(2, -1, -1) for x in TABLE]
+    torch.testing.assert_close(layers.apply_rotary_emb_torch(q, *by_row, True), want[:, :, 0])
+    torch.testing.assert_close(layers.apply_rotary_emb_qkv_(qkv, *TABLE, *of_keys, True), want)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_compiled_modules_functions_under_autocast(packed):
+    gpu, slopes = interface.flash_attn_gpu, torch.rand(4)
+    q, k, v, dout = (torch.randn(2, 6, n, 16) for n in (4, 2, 2, 4))
+
+    def attend(*qkv):
+        torch.manual_seed(1)
+        return varattn.flash_attn_func(*qkv, 0.2, 0.3, False, (3, 1), 2.0, slopes)
+
+    want = [attend(q, k, v), *by_autograd(attend, (q, k, v), dout)]
+    mask, cu = (False, 3, 1, 2.0), boundaries([6, 6])
+    torch.manual_seed(1)
+    with torch.autocast("cpu", torch.float16):
+        if packed:
+            q, k, v, dout, *want = (x.flatten(0, 1) for x in (q, k, v, dout, *want))
+            rest = (slopes, 6, 6, 0.2, 0.3, False, *mask, False, None)
+            out, lse, _, state = gpu.varlen_fwd(q, k, v, None, cu, cu, None, None, None, *rest)
+            grads = gpu.varlen_bwd(dout, q, k, v, out, lse, None, None, None, cu, cu, *rest, state)
+        else:
+            rest, out = (slopes, 0.2, 0.3, *mask, False, None), torch.empty_like(q)
+            _, lse, _, state = gpu.fwd(q, k, v, out, *rest)
+            grads = gpu.bwd(dout, q, k, v, out, lse, None, None, None, *rest, state)
+    torch.testing.assert_close([out, *grads[:3]], want)
+    with pytest.raises(NotImplementedError, match="no generator"):
+        gpu.fwd(q, k, v, None, slopes, 0.2, 0.3, *mask, False, torch.Generator())
+
+
+def test_num_splits_changes_only_the_rounding():
+    q, k, cu = (
+        torch.randn(1, 4, 32),
+        torch.randn(1024, 2, 32),
+        (boundaries([1]), boundaries([1024])),
+    )
+    one, four = (
+        interface._wrapped_flash_attn_varlen_forward(
+            q, k, k, *cu, 1, 1024, **OPTIONS, num_splits=n
+        )[0]
+        for n in (1, 4)
+    )
+    assert not torch.equal(one, four)
+    torch.testing.assert_close(one, four)
+
+
+def test_unpadding_rows_of_several_sequences():
+    from varattn.integrations.flash_attn import bert_padding
+
+    unpad, x = bert_padding.unpad_input_for_concatenated_sequences, torch.arange(12).view(2, 6)
+    packed, indices, cu, longest = unpad(x, torch.tensor([[2, 3, 0, 0, 0, 0], [4, 0, 0, 0, 0, 0]]))
+    assert packed.tolist() == indices.tolist() == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+    assert (cu.tolist(), cu.dtype, longest) == ([0, 2, 5, 9], torch.int32, 4)
+    with pytest.raises(ValueError, match="at most its 6 slots"):
+        unpad(x, torch.full((2, 6), 2))
 
 
 @pytest.mark.filterwarnings("error")  # torch deprecates some collectives

@@ -5,6 +5,7 @@ import graphlib
 import re
 
 import pytest
+import torch
 
 from tests import ROOT
 
@@ -24,7 +25,8 @@ RANKS |= {
     "__init__": 9,
     "__main__": 9,
 }
-PRIVATE = re.compile(r"\b(torch|Tensor|triton|os\.environ)(\.\w+)*\._(?!_)\w+")
+# Private attributes of torch's objects, which can be reached with no mention of torch.
+OF_OBJECTS = {*dir(torch.Tensor), *dir(torch.nn.Module()), *dir(torch.nn.Parameter())}
 
 
 def sources(folder):
@@ -78,14 +80,34 @@ def test_tests_and_bench_share_only_tools(folder, others):
     assert ("varattn" in imported, imported & others) == (True, set())
 
 
+def private_apis(text):
+    """The private names of torch and Triton that this code imports or reaches."""
+    paths = [name for name in imports(text) if name[0] in ("torch", "triton")]
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Attribute):
+            path = re.split(r"\.|\(.*\)", ast.unparse(node))
+            if path[0] in ("torch", "triton") or (
+                node.attr in OF_OBJECTS and path[:-1] != ["self"]
+            ):
+                paths.append(path if path[0] in ("torch", "triton") else [node.attr])
+    return {name for path in paths for name in path if re.match("_[^_]", name)}
+
+
+def test_private_apis_are_used_in_one_file():
+    found = {str(path): private_apis(text) for path, text in sources("varattn").items()}
+    assert found.pop("varattn/internals.py")
+    assert {path: names for path, names in found.items() if names} == {}
+    planted = "from torch import _C; torch.utils._pytree.f(x._version, model._modules, self._mine)"
+    assert private_apis(planted) == {"_C", "_pytree", "_version", "_modules"}
+
+
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (PRIVATE, {"varattn/internals.py"}),
         (re.compile("is_compiling"), {"varattn/tracing.py"}),
         (re.compile(r"\breal_k\b"), {"varattn/migrations.py"}),
     ],
-    ids=["private APIs", "forks on tracing", "holes"],
+    ids=["forks on tracing", "holes"],
 )
 def test_it_lives_in_one_place(pattern, homes):
     users = [path for path, text in sources("varattn").items() if pattern.search(text)]

@@ -23,12 +23,13 @@ import flash_attn, pytest, torch, transformers, varattn.cli.doctor, varattn.ops
 from flash_attn import bert_padding
 from flash_attn.flash_attn_interface import flash_attn_gpu
 from flash_attn.layers.rotary import RotaryEmbedding
+from flash_attn.ops.triton.rotary import apply_rotary
 
 assert flash_attn.__version__ == importlib.metadata.version("flash_attn")
 assert "varattn's stand-in" in varattn.cli.doctor._flash_attn()
 assert pickle.loads(pickle.dumps(RotaryEmbedding(4))).dim == 4
 for line in ("from flash_attn import nothing", "from flash_attn.bert_padding import nothing",
-             "import flash_attn.ops.triton", "flash_attn.nothing"):
+             "import flash_attn.ops.triton.layer_norm", "flash_attn.nothing"):
     with pytest.raises((ImportError, AttributeError), match="not part of varattn's stand-in"):
         exec(line)
 assert not hasattr(flash_attn, "nothing") and importlib.util.find_spec("flash_attn.cute") is None
@@ -72,6 +73,18 @@ def test_it_runs_transformers_flash_path(wheel, environment):
     environment.install(wheel)
     shutil.copy(ROOT / "tests" / "integrations" / "flash_on_a_cpu.py", environment.folder)
     assert run(environment.python, "-c", USE, cwd=environment.folder).returncode == 0
+
+
+def test_beside_flash_attn_4_both_import(wheel, environment):
+    (cute := environment.packages / "flash_attn" / "cute").mkdir(parents=True)
+    (cute / "__init__.py").write_text("from flash_attn.cute.interface import flash_attn_func")
+    (cute / "interface.py").write_text("def flash_attn_func(): ...")
+    environment.install(wheel)
+    script = "import flash_attn.cute as c, flash_attn as f\n"
+    script += "print(c.flash_attn_func.__module__, f.flash_attn_func.__module__)"
+    found = run(environment.python, "-c", script, cwd=environment.folder).stdout.split()
+    assert found == ["flash_attn.cute.interface", "varattn.api.flash_attn"]
+    assert look(environment) == "integrations ['2.8.3+varattn']"
 
 
 def test_a_real_flash_attn_wins_in_either_order_and_nothing_is_left(wheel, environment, tmp_path):

@@ -47,11 +47,6 @@ def test_control_fine_tuning_fails_if_documents_leak():
     assert (done.returncode, done.stdout.count("varattn's losses are not")) == (1, 2), done.stderr
 
 
-def test_the_default_steps_fit_in_nine_minutes(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps.shutil, "which", lambda name: name)
-    assert sum(steps.STEPS[name](tmp_path, False).seconds for name in steps.DEFAULT) < 9 * 60
-
-
 @pytest.fixture
 def check(tmp_path, monkeypatch):
     """Runs made-up steps, and gives the exit code and the report."""

@@ -1,14 +1,28 @@
 """Where each sequence lies in the cache of `flash_attn_with_kvcache`, and appending to it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from varattn import tracing
+from varattn.api.overlap import require_own_memory
 from varattn.backends.boundaries import may_read
 from varattn.plan import checks
+
+
+class Write(NamedTuple):
+    cache: Tensor
+    page: Tensor
+    slot: Tensor
+    values: Tensor
+
+
+def write(writes: list[Write]) -> None:
+    with torch.no_grad():
+        for cache, page, slot, values in writes:
+            cache[page, slot] = values
 
 
 class CacheRows:
@@ -17,6 +31,7 @@ class CacheRows:
     def __init__(
         self,
         k_cache: Tensor,
+        v_cache: Tensor,
         batch: int,
         appended: int,
         cache_seqlens: Any,
@@ -40,11 +55,14 @@ class CacheRows:
 
         indices = (cache_seqlens, cache_batch_idx, cache_leftpad, self.table)
         sizes = (self._pages, self._page_size, appended)
-        known = tracing.values_are_known(*indices)
+        known, self._caches = tracing.values_are_known(*indices), (k_cache, v_cache)
+        if appended and tracing.is_plain_python():
+            _require_writable(k_cache, v_cache)
         self.readable = known and not k_cache.is_meta and may_read(cache_seqlens)
         # A bound on the slots in use, with the pads and the new keys.
         self.longest = _check_values(*indices, *sizes) if self.readable else self.room
-        self.lengths = cache_seqlens if known else _checked_lengths(*indices, *sizes)
+        written = (k_cache.detach(), v_cache.detach()) if appended and not known else ()
+        self.lengths = cache_seqlens if known else _checked_lengths(*indices, *sizes, *written)
         self.appended, self.slots = appended, None
         self.keys = self.lengths + appended if appended else self.lengths
         if cache_leftpad is not None:
@@ -57,15 +75,15 @@ class CacheRows:
         """(B, tokens): the slots that follow each sequence's cached keys."""
         return self.lengths[:, None].long() + _count(tokens, self.table.device)
 
-    def append(self, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> None:
-        """k and v are (B, appended, Hkv, D). The table's entries must have been checked."""
-        if not (k.numel() and k_cache.numel() and self.room):
-            return
+    def append(self, k: Tensor, v: Tensor) -> list[Write]:
+        """Write k and v, which are (B, appended, Hkv, D), and give the writes that undo that."""
+        if not (k.numel() and self._caches[0].numel() and self.room):
+            return []
         wanted = self.positions(self.appended)
         slot = wanted.clamp(0, self.room - 1)
         page = self.table.gather(1, slot // self._page_size).flatten()
         fits, slot = (slot == wanted).flatten(), slot.flatten() % self._page_size
-        pairs = [(k_cache, k.flatten(0, 1)), (v_cache, v.flatten(0, 1))]
+        new = [k.flatten(0, 1), v.flatten(0, 1)]
         if not self.readable:
             # Leaving out a token that does not fit would wait for the device. So it repeats the
             # write of one that does, or if there is none, writes back what the cache holds.
@@ -73,9 +91,13 @@ class CacheRows:
             fits = fits & (page == wanted)
             source = torch.where(fits, _count(len(fits), fits.device), fits.int().argmax())
             page, slot, fits = page[source], slot[source], fits[source, None, None]
-            pairs = [(x, torch.where(fits, new[source], x[page, slot])) for x, new in pairs]
-        for cache, new in pairs:
-            cache[page, slot] = new
+        old = [Write(cache, page, slot, cache[page, slot]) for cache in self._caches]
+        if not self.readable:
+            new = [
+                torch.where(fits, x[source], was.values) for x, was in zip(new, old, strict=True)
+            ]
+        write([was._replace(values=x) for x, was in zip(new, old, strict=True)])
+        return old
 
     def _table(
         self, batch: int, device: torch.device, rows: Tensor | None, block_table: Tensor | None
@@ -101,6 +123,14 @@ class CacheRows:
         return _count(batch, device)[:, None]
 
 
+def _require_writable(k_cache: Tensor, v_cache: Tensor) -> None:
+    require_own_memory(k_cache, v_cache)
+    if not torch.is_inference_mode_enabled() and (k_cache.is_inference() or v_cache.is_inference()):
+        raise ValueError(  # torch would write to it first, and then raise
+            "the cache was made under torch.inference_mode; append to it in that mode too"
+        )
+
+
 def _check_values(
     cache_seqlens: Tensor,
     cache_batch_idx: Tensor | None,
@@ -121,17 +151,31 @@ def _check_values(
         pads, limit = cache_leftpad.cpu().numpy(), "from 0 to cache_seqlens, which counts pads"
         _refuse("cache_leftpad", pads, (pads < 0) | (pads > lengths), limit)
     if appended:
-        column, slot = np.divmod(lengths[:, None] + np.arange(appended), page_size)
-        page = np.take_along_axis(table.cpu().numpy(), column, 1).astype(np.int64)
-        # The call's own check of the table names a bad page.
-        places = np.sort((page * page_size + slot)[(page >= 0) & (page < pages)])
-        if len(twice := places[1:][places[1:] == places[:-1]]):
-            row, at = divmod(int(twice[0]), page_size)
-            raise ValueError(
-                f"two new keys would both go to k_cache[{row}, {at}]; cache_batch_idx or "
-                "block_table must give each sequence its own place to append"
-            )
+        _require_own_slots(lengths, table.cpu().numpy(), pages, page_size, appended)
     return int(lengths.max(initial=0)) + appended
+
+
+def _require_own_slots(lengths: Any, table: Any, pages: int, page_size: int, appended: int) -> None:
+    """No two sequences may append to one slot, unless both are spare.
+
+    A CUDA graph has a fixed batch size, so a server fills its batch with spare rows that all point
+    at a reserved page. Such a row decodes with at most one cached key, or lists only that page.
+    """
+    spare = (lengths <= 1) & (appended == 1)
+    if table.shape[1] > 1:
+        spare |= (table == table[:, :1]).all(1)
+    column, slot = np.divmod(lengths[:, None] + np.arange(appended), page_size)
+    page = np.take_along_axis(table, column, 1).astype(np.int64)
+    exists = (page >= 0) & (page < pages)  # the call's own check of the table names a bad page
+    place = page * page_size + slot
+    of_spares, of_others = place[exists & spare[:, None]], place[exists & ~spare[:, None]]
+    places = np.sort(np.concatenate([np.unique(of_spares), of_others]))
+    if len(twice := places[1:][places[1:] == places[:-1]]):
+        row, at = divmod(int(twice[0]), page_size)
+        raise ValueError(
+            f"two new keys would both go to k_cache[{row}, {at}]; give each sequence its own row "
+            "or pages, or set cache_seqlens to 0 in rows that only fill the batch"
+        )
 
 
 @torch.library.custom_op("varattn::checked_lengths", mutates_args=())
@@ -143,8 +187,12 @@ def _checked_lengths(
     pages: int,
     page_size: int,
     appended: int,
+    k_cache: Tensor | None = None,
+    v_cache: Tensor | None = None,
 ) -> Tensor:
-    """`_check_values` in a graph. Every write depends on its result, so none comes before it."""
+    """The checks in a graph. Every write depends on its result, so none comes before it."""
+    if k_cache is not None and v_cache is not None:
+        require_own_memory(k_cache, v_cache)
     if may_read(cache_seqlens):
         _check_values(
             cache_seqlens, cache_batch_idx, cache_leftpad, table, pages, page_size, appended

@@ -4,6 +4,7 @@
 `return_attn_probs` gives `(out, lse, None)`.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from varattn.api.attention import varlen_attention
-from varattn.plan.checks import NO_WINDOW, require_flag, require_tensor
+from varattn.plan.checks import NO_WINDOW, require_flag, require_integer, require_tensor
 
 _PACKED_DIMS = ("tokens", "heads", "head size")
 _BATCHED_DIMS = ("batch", *_PACKED_DIMS)
+_MOST_SPLITS = 128  # flash-attn's limit
 
 
 def flash_attn_varlen_func(
@@ -39,24 +41,25 @@ def flash_attn_varlen_func(
 
     With `block_table`, k and v are (pages, page size, Hkv, D).
     """
-    require_flag("deterministic", deterministic)
-    result = varlen_attention(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        max_seqlen_q,
-        cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_k=max_seqlen_k,
-        causal=in_python("causal", causal),
-        window_size=in_python("window_size", window_size),
-        softmax_scale=in_python("softmax_scale", softmax_scale),
-        softcap=in_python("softcap", softcap),
-        alibi_slopes=alibi_slopes,
-        dropout_p=in_python("dropout_p", dropout_p),
-        return_lse=require_flag("return_attn_probs", return_attn_probs),
-        block_table=block_table,
-    )
+    flag("deterministic", deterministic)
+    with in_their_own_dtype(q, k, v):
+        result = varlen_attention(
+            q,
+            k,
+            v,
+            cu_seqlens_q,
+            max_seqlen_q,
+            cu_seqlens_k=cu_seqlens_k,
+            max_seqlen_k=max_seqlen_k,
+            causal=flag("causal", causal),
+            window_size=in_python("window_size", window_size),
+            softmax_scale=in_python("softmax_scale", softmax_scale),
+            softcap=in_python("softcap", softcap),
+            alibi_slopes=alibi_slopes,
+            dropout_p=in_python("dropout_p", dropout_p),
+            return_lse=flag("return_attn_probs", return_attn_probs),
+            block_table=block_table,
+        )
     return (*result, None) if return_attn_probs else result
 
 
@@ -205,6 +208,28 @@ def in_python(name: str, value: Any) -> Any:
         raise ValueError(f"{name} requires a gradient, which it would not get; detach it")
     values = value.reshape(-1).tolist()
     return values[0] if len(values) == 1 else values
+
+
+def flag(name: str, value: Any) -> bool:
+    """flash-attn reads None as False."""
+    return value is not None and require_flag(name, in_python(name, value))
+
+
+def most_splits(num_splits: Any) -> int:
+    splits = require_integer("num_splits", in_python("num_splits", num_splits))
+    if not 0 <= splits <= _MOST_SPLITS:
+        raise ValueError(f"num_splits is {splits}; it must be from 0 to {_MOST_SPLITS}")
+    return splits
+
+
+def in_their_own_dtype(q: Any, k: Any, v: Any) -> contextlib.AbstractContextManager[Any]:
+    """flash-attn ignores autocast. It refuses a mix of dtypes, which here autocast may settle."""
+    tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if tensors and q.dtype == k.dtype == v.dtype and not q.is_meta:
+        kind = "cuda" if q.is_cuda else q.device.type  # building a device takes a microsecond
+        if torch.is_autocast_enabled(kind):
+            return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _unstack(name: str, stacked: Tensor, parts: int, dims: tuple[str, ...]) -> tuple[Tensor, ...]:

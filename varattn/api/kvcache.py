@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn.api.cache_rows import CacheRows
-from varattn.api.flash_attn import in_python, lse_by_row
+from varattn.api.cache_rows import CacheRows, write
+from varattn.api.flash_attn import flag, in_python, lse_by_row, most_splits
 from varattn.api.rotary import rotated
 from varattn.backends.boundaries import read_sequences
 from varattn.backends.call import UNBOUNDED
-from varattn.plan import Plan, checks
+from varattn.plan import BatchPlan, checks
 from varattn.plan.checks import NO_WINDOW
-from varattn.plan.describe import describe_call
+from varattn.plan.describe import describe_batch, describe_call
 
 _DIMS = ("batch", "tokens", "heads", "head size")
-_MOST_SPLITS = 128  # flash-attn's limit
 
 
 def flash_attn_with_kvcache(
@@ -68,48 +67,51 @@ def flash_attn_with_kvcache(
     batch, queries = q.shape[:2]
     if k is not None or v is not None:
         _check_new(batch, k, v, k_cache, v_cache, cache_seqlens)
-    splits = checks.require_integer("num_splits", in_python("num_splits", num_splits))
-    if not 0 <= splits <= _MOST_SPLITS:
-        raise ValueError(f"num_splits is {splits}; it must be from 0 to {_MOST_SPLITS}")
-    with_lse = checks.require_flag("return_softmax_lse", return_softmax_lse)
-    interleaved = checks.require_flag("rotary_interleaved", rotary_interleaved)
+    splits = most_splits(num_splits)
+    with_lse = flag("return_softmax_lse", return_softmax_lse)
+    interleaved = flag("rotary_interleaved", rotary_interleaved)
 
     appended = 0 if k is None else k.shape[1]
     rows = CacheRows(
-        k_cache, batch, appended, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    )
+        k_cache, v_cache, batch, appended, cache_seqlens, cache_batch_idx, cache_leftpad,
+        block_table,
+    )  # fmt: skip
     cu_seqlens = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    plan = Plan(
+    described = describe_batch(
         cu_seqlens if queries == 1 else cu_seqlens * queries,
         queries,
         seqused_k=rows.keys,
-        causal=in_python("causal", causal),
+        causal=flag("causal", causal),
         window_size=in_python("window_size", window_size),
         block_table=rows.table,
-    )
-    plan._refine_cache(rows.slots, splits)
+    )._replace(slots=rows.slots, splits=splits)
+    plan = BatchPlan(described)
     scale, softcap = in_python("softmax_scale", softmax_scale), in_python("softcap", softcap)
 
-    if k is not None:  # so that a call which is refused has written nothing
+    if k is not None:  # the append needs a table whose pages have been checked
         call = describe_call(
-            plan._batch, q.flatten(0, 1), k_cache, v_cache, alibi_slopes, None, scale, softcap
+            described, q.flatten(0, 1), k_cache, v_cache, alibi_slopes, None, scale, softcap
         )
         if rows.readable:
             read_sequences(call)
     if rotary_cos is not None or rotary_sin is not None:
-        in_order = plan._batch.left != UNBOUNDED or plan._batch.right != UNBOUNDED
+        in_order = described.left != UNBOUNDED or described.right != UNBOUNDED
         q, k = _rotate(q, k, rotary_cos, rotary_sin, rows, in_order, interleaved)
+    replaced = []
     if k is not None and v is not None:
-        with torch.no_grad():
-            rows.append(k_cache, v_cache, k, v)
+        replaced = rows.append(k, v)
         if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
             # The cache does not tie k and v to the result. This does, so that a backward raises.
             q = q + (k[:0].sum() + v[:0].sum()).to(q.dtype)
 
-    out, lse = plan(
-        q.flatten(0, 1), k_cache, v_cache,
-        softmax_scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, return_lse=True,
-    )  # fmt: skip
+    try:
+        out, lse = plan(
+            q.flatten(0, 1), k_cache, v_cache,
+            softmax_scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, return_lse=True,
+        )  # fmt: skip
+    except Exception:  # such as a backend's refusal
+        write(replaced)
+        raise
     out = out.unflatten(0, (batch, queries))
     return (out, lse_by_row(lse, q)) if with_lse else out
 

@@ -33,7 +33,6 @@ BACKENDS: dict[str, Backend] = {
     "torch": portable,
     "hopper": hopper,
 }
-USE_A_MEMO = (hopper,)
 
 default_name = internals.environment_variable("VARATTN_BACKEND")
 

@@ -189,8 +189,8 @@ class Allocator:
 # Where a backend keeps what it works out once for all of a plan's calls.
 Memo = dict[Hashable, Any]
 
-# A backend's passes. Each writes every element of its last argument here. Those of a backend in
-# `backends.USE_A_MEMO` also take a plan's Memo after that.
+# A backend's passes. Each writes every element of its last argument here. Those of a backend that
+# sets `USES_A_MEMO` also take a plan's Memo after that.
 ForwardPass = Callable[[Call, Outputs], None]
 BackwardPass = Callable[[Call, Upstream, Gradients], None]
 
@@ -214,8 +214,8 @@ def check_sizes(call: Call) -> None:
             )
     if tokens * (heads // kv_heads) > MAX_ROWS or keys > MAX_ROWS:
         raise ValueError(
-            f"q has {tokens} tokens x {call.group} heads a group and k has {keys} tokens; "
-            f"each must be at most {MAX_ROWS}. Split the pack"
+            f"q has {tokens} tokens x {call.group} heads for each key head, and k has {keys} "
+            f"tokens; each must be at most {MAX_ROWS}. Split the batch"
         )
     check_batch_sizes(call)
 

@@ -23,8 +23,8 @@ class Forest:
                 self.ends[path.pop()] = b
             if parent != (path[-1] if path else -1):
                 raise ValueError(
-                    f"parents[{b}] is {parent}, whose subtree ended before sequence "
-                    f"{self.ends[parent]}; the forest must be in preorder, with each sequence's "
+                    f"parents[{b}] is {parent}, whose descendants ended before sequence "
+                    f"{self.ends[parent]}; list the sequences in preorder, with each one's "
                     "descendants right after it"
                 )
             path.append(b)

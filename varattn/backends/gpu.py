@@ -36,7 +36,9 @@ def raise_if_out_of_memory(error: Exception) -> None:
         raise error
     # Triton, NVRTC and a C compiler that cannot start all raise general kinds.
     if re.search("out.of.memory|cannot allocate memory", str(error), re.IGNORECASE):
-        raise torch.OutOfMemoryError(f"varattn could not try the GPU: {error}") from error
+        raise torch.OutOfMemoryError(
+            f"varattn could not run a test kernel on the GPU: {error}"
+        ) from error
 
 
 def programs(rows: int, rows_a_tile: int, call: Call, most: int = MOST_BLOCKS) -> int:
@@ -47,8 +49,8 @@ def programs(rows: int, rows_a_tile: int, call: Call, most: int = MOST_BLOCKS) -
     count = (rows // rows_a_tile + call.cu_q.numel() + 1) * call.k.shape[-2] if rows else 0
     if count > most:
         raise ValueError(
-            f"the pack needs {count} programs, (tiles + sequences) x key heads; on this GPU "
-            f"it must need at most {most}. Split the pack"
+            f"the batch needs {count} thread blocks, and this GPU can launch at most {most}. "
+            "Split the batch"
         )
     return count
 

@@ -29,8 +29,10 @@ _MESSAGES = (
     "the keys' cu_seqlens ends at {value}; it must not pass the rows of k",
     "seqused_k[{at}] is {value}; it must be from 0 to that sequence's rows",
     "parents[{at}] is {value}; it must be -1 or the number of an earlier sequence",
-    "parents[{at}] is {value}, whose subtree has ended; the forest must be in preorder, with each "
-    "sequence's descendants right after it",
+    (
+        f"parents[{at}] is {value}, whose descendants have ended; list the sequences in preorder, "
+        "with each one's descendants right after it"
+    ),
     "sequence {at} has {value} keys; seqused_k, or cache_seqlens less cache_leftpad, must be 0 or "
     "more, and the cache must have room for them",
     "sequence {at} has a key in slot {value}; cache_leftpad must be 0 or more, and the cache must "
@@ -39,8 +41,8 @@ _MESSAGES = (
     "the cache's pages",
 )
 _EXPLANATION = (
-    "This comes from an earlier call on the GPU, whose results mean nothing. Set VARATTN_CHECK=1 "
-    "to raise at that call"
+    "This comes from an earlier call on the GPU, whose results are not valid. Set "
+    "VARATTN_CHECK=1 to raise at that call"
 )
 _KINDS = (ValueError, NotImplementedError)
 _SECONDS_AT_EXIT = 5  # no longer, as the device may be stuck in a collective

@@ -107,7 +107,7 @@ class Launch:
 
     def __init__(self, call: Call, choice: Choice, others: _Choices | None = None) -> None:
         self.backend = backend = backends.BACKENDS[choice.backend]
-        self.uses_a_memo = backend in backends.USE_A_MEMO
+        self.uses_a_memo = getattr(backend, "USES_A_MEMO", False)
         self._tiles, self._others = choice.tiles, others
         on_gpu = choice.backend in tuning.TILE_TYPES
         self._mailbox = late_errors.mailbox_of(call.q.device) if on_gpu else None

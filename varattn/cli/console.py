@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,12 @@ def progress(done: int, total: int, what: str) -> None:
 def printable(text: str) -> str:
     """With an escape for each character that a terminal would obey, or that has no bytes."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def listed(names: Iterable[object]) -> list[str]:
+    """The first few of a user's names, each cut to fit a line."""
+    texts = [x if len(x) <= 30 else f"{x[:27]}..." for x in map(str, names)]
+    return texts if len(texts) <= 12 else [*texts[:12], "..."]
 
 
 def note(text: str) -> None:

@@ -1,19 +1,53 @@
 """Reads users' text, and writes reports so that a failure loses nothing."""
 
+import bz2
 import contextlib
 import gzip
 import io
+import lzma
 import os
 import shutil
 import tempfile
+import textwrap
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from varattn.cli.console import UsageError, cause_of, printable
+from varattn.cli.console import UsageError, cause_of, listed, printable, require
 
 MOST_CHARACTERS = 4_000_000  # in one line, or one cell of a table
 NOT_UTF8 = "not valid UTF-8; save the file as UTF-8"
+# The first bytes of files that people take for text.
+_NOT_TEXT = {
+    b"PK\x03\x04": "an Excel workbook or a ZIP archive; save it as CSV, or end its name in .zip",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"\x1f\x8b": "compressed with gzip; end its name in .gz",
+    b"\xfd7zXZ": "compressed with xz; end its name in .xz",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard; decompress it",
+    b"7z\xbc\xaf": "a 7-Zip archive; extract it",
+    b"SQLite format 3": "an SQLite database; export its table as CSV",
+    b"\x93NUMPY": "a NumPy array; save the rows as JSON Lines",
+    b"\x80": "a pickle; save the rows as JSON Lines",
+}
+
+
+@contextlib.contextmanager
+def _only_member(path: Path, _mode: str) -> Iterator[Any]:
+    with zipfile.ZipFile(path) as archive:
+        names = [x for x in archive.namelist() if not x.endswith("/") and "__MACOSX" not in x]
+        if len(names) != 1:
+            raise UsageError(f"{path} is a ZIP archive of {listed(names)}; extract the one to read")
+        with archive.open(names[0]) as file:
+            yield file
+
+
+UNPACKERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _only_member,
+}
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -34,10 +68,12 @@ def lines_of(path: Path) -> Iterator[str]:
 
 def _pieces(path: Path) -> Iterator[str]:
     """Bytes that are not UTF-8 become lone surrogates, so that the row that uses them is named."""
-    import webencodings  # it reads UTF-8, or the UTF-16 that a byte-order mark announces
-
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as file:
+    # It reads UTF-8, or the UTF-16 that a byte-order mark announces.
+    webencodings = require("webencodings", "reading a text file")
+    with UNPACKERS.get(path.suffix.lower(), open)(path, "rb") as file:
+        for signature, what in _NOT_TEXT.items():
+            if file.peek(32).startswith(signature):
+                raise UsageError(f"{path} is {what}")
         blocks, rest = iter(lambda: file.read(2**16), b""), ""
         for text in webencodings.iter_decode(blocks, "utf-8", "surrogateescape")[0]:
             *lines, rest = io.StringIO(rest + text, newline="").readlines() or [""]
@@ -83,10 +119,10 @@ def write_all(contents: dict[Path, bytes]) -> None:
 def image_of(figure: Any, kind: str = "png") -> bytes:
     """A matplotlib figure as a file's bytes. Its titles stay text, whatever signs they hold."""
     for axes in figure.axes:
-        axes.title.set(
-            text="\n".join(map(printable, axes.get_title().split("\n"))),
-            parse_math=False,
-            usetex=False,
-        )
+        points = axes.get_position().width * figure.get_figwidth() * 72
+        letters = int(points / (0.65 * axes.title.get_fontsize()))  # a capital's usual width
+        lines = (printable(x) for x in axes.get_title().split("\n"))
+        text = "\n".join(textwrap.fill(x, letters, max_lines=4, placeholder="...") for x in lines)
+        axes.title.set(text=text, parse_math=False, usetex=False)
     figure.savefig(image := io.BytesIO(), format=kind, dpi=110)
     return image.getvalue()

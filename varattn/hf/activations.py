@@ -70,7 +70,9 @@ def undisturbed(model: torch.nn.Module) -> Iterator[None]:
     zeros = [(x, x.data) for x in local if x.requires_grad and not x.any()]
     lists = [(x, x[:]) for part in modules for x in vars(part).values() if type(x) is list]
     # A forward may set attributes, as dynamic RoPE does, and replace or edit its buffers.
-    attributes = [(x, list(x.items())) for part in modules for x in (vars(part), part._buffers)]
+    attributes = [
+        (x, list(x.items())) for part in modules for x in internals.attribute_tables(part)
+    ]
     buffers = [(x, internals.edit_count(x), x.clone()) for x in model.buffers()]
     modes = [module.training for module in modules]
     python_state, numpy_state = random.getstate(), np.random.get_state()

@@ -19,7 +19,10 @@ from varattn.hf.activations import Record, recorded, tensors_in, undisturbed, wi
 from varattn.hf.forward.batch import CACHE_NAMES
 from varattn.hf.forward.call import Call, Trial, apart
 
-ADVICE = "Call varattn.check_packing(model) first, outside torch.compile. A pass clears it"
+ADVICE = (
+    "Call varattn.check_packing(model) first, outside torch.compile. If that passes, the model "
+    "takes packed batches"
+)
 # These and their sum are prime, so that no other axis of a tensor is likely to be as long.
 _LENGTHS = (7, 11, 5)
 _TOKENS, _MIDDLE = sum(_LENGTHS), slice(_LENGTHS[0], sum(_LENGTHS[:2]))
@@ -168,7 +171,9 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
     if not packed.outputs:
         raise TypeError("the model returned no floating-point tensor, so there is none to compare")
     if any(x.isnan().any() for run in alone for x in run.outputs.values()):
-        raise ValueError("the model gives NaN for a document alone, so packing cannot be judged")
+        raise ValueError(
+            "the model gives NaN for a document run alone, so there is nothing to compare with"
+        )
     whole, single = _tolerances(model, {x.dtype for _, x in packed.record.values()})
     gaps = {
         name: _gap_from_alone(x, [run.outputs[name] for run in alone])
@@ -192,7 +197,7 @@ def _judge(model: Any, packed: _Run, alone: list[_Run], among_others: _Run) -> P
             if gap:  # only rounding, as where an expert gets another number of tokens
                 break
 
-    unlike = "treats a document in a pack unlike the same one alone"
+    unlike = "gives a packed document another result than the same document alone"
     for key, (module, x) in packed.record.items():
         gap = _gap_from_alone(x, [run.record[key][1] for run in alone if key in run.record])
         if gap and gap > whole:

@@ -262,7 +262,11 @@ def doubt_about(model: Any, config: Any) -> str | None:
     """Why the table cannot say that this model keeps documents apart outside attention."""
     if not has_upstream_code(type(model)):
         return f"{type(model).__name__} is not transformers' own code"
-    return None if is_known(config) else f"{config.model_type} is not among the checked types"
+    return (
+        None
+        if is_known(config)
+        else f"{config.model_type} is not in varattn's table of checked models"
+    )
 
 
 def fault_in(adapters: Iterable[Any]) -> str | None:

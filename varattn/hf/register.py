@@ -40,7 +40,9 @@ class _Mark:
 
 def restore(version: int, model_class: type) -> _Mark:
     if version > FORMAT:
-        raise ValueError(f"this model was pickled by a later varattn, in format {version}; upgrade")
+        raise ValueError(
+            f"this model was pickled by a later varattn, in format {version}; upgrade varattn"
+        )
     patch().wrap_forward(model_class)
     return _Mark(model_class)
 

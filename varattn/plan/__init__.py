@@ -8,7 +8,7 @@ from torch.backends.cuda import matmul
 
 from varattn import backends, ops, tracing
 from varattn.backends.boundaries import may_read
-from varattn.backends.call import INDEX_FIELDS, Call, Memo, check_batch_sizes
+from varattn.backends.call import INDEX_FIELDS, Batch, Call, Memo, check_batch_sizes
 from varattn.backends.launch import AnyLaunch, LaunchWithMemo, layout, make_ready, ready
 from varattn.plan import dispatched
 from varattn.plan.boundaries import CheckedBoundaries
@@ -43,34 +43,24 @@ class Plan:
         bidirectional: Tensor | None = None,
         block_table: Tensor | None = None,
     ) -> None:
-        self._batch = batch = describe_batch(
+        batch = describe_batch(
             cu_seqlens, max_seqlen, cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, causal,
             window_size, backend, parents, bidirectional, block_table,
         )  # fmt: skip
+        self._start(batch)
+
+    def _start(self, batch: Batch, trusted: bool = False) -> None:
+        self._batch, self._trusted = batch, trusted
         self._has_more_indices = not (
-            batch.cu_k is cu_seqlens
-            and seqused_q is seqused_k is parents is bidirectional is block_table is None
+            batch.cu_k is batch.cu_q
+            and batch.used_q is batch.used_k is batch.parents is None
+            and batch.bidirectional is batch.block_table is None
         )
         # Traced code leaves these to the op. A plan made there sets them at its first eager call.
         self._settings: tuple[Any, ...] | None = None
         self._boundaries: CheckedBoundaries | None = None
         if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
             self._read_environment()
-
-    def _refine_cache(self, slots: Tensor | None, splits: int = 0, trusted: bool = False) -> None:
-        """Sets the fields of a Batch that have no public keyword.
-
-        If its indices are `trusted` to fit the cache and to stay as they are, no layer reads them.
-        """
-        self._batch = self._batch._replace(slots=slots, splits=splits)
-        self._boundaries = None if trusted else self._boundaries
-        if self._settings is not None:
-            self._settings = (self._settings[0], self._batch[INDEX_FIELDS:])
-
-    def _make_forest(self, parents: Tensor, bidirectional: Tensor | None) -> None:
-        """Unlike the public keywords, this lets the keys have boundaries of their own."""
-        self._batch = self._batch._replace(parents=parents, bidirectional=bidirectional)
-        self._has_more_indices, self._settings = True, None
 
     def __call__(
         self,
@@ -107,7 +97,7 @@ class Plan:
         batch = self._batch
         cu_q = batch.cu_q
         check_batch_sizes(batch)
-        if may_read(cu_q) and not cu_q.is_meta:
+        if may_read(cu_q) and not (cu_q.is_meta or self._trusted):
             self._boundaries = CheckedBoundaries(batch)
         # Building a device and its name would take longer than all of the checks above.
         self._device_type = "cuda" if cu_q.is_cuda else "cpu" if cu_q.is_cpu else cu_q.device.type
@@ -155,3 +145,17 @@ class Plan:
         if self._boundaries is not None:
             call = self._boundaries.checked(call, inputs)
         return call, LaunchWithMemo(launch, self._memo) if launch.uses_a_memo else launch
+
+
+class BatchPlan(Plan):
+    """A plan from a Batch, whose fields can say more than `Plan`'s keywords.
+
+    If its indices are `trusted` to be valid and to stay as they are, no layer reads them.
+    """
+
+    def __init__(self, batch: Batch, trusted: bool = False) -> None:
+        self._start(batch, trusted)
+
+    @property
+    def batch(self) -> Batch:
+        return self._batch

@@ -117,8 +117,8 @@ def require_indices(
         require_device("block_table", block_table, "cu_seqlens", cu_seqlens.device)
         if parents is not None or bidirectional is not None:
             raise ValueError(
-                "block_table does not combine with parents or bidirectional; let the sequences' "
-                "rows of the table name the same pages for a prefix that they share"
+                "block_table does not combine with parents or bidirectional; to share a prefix, "
+                "list the same pages in several rows of block_table"
             )
 
 
@@ -140,8 +140,8 @@ def require_fit_for_a_forest(own_key_boundaries: bool, bidirectional: bool, righ
         )
     if bidirectional and 0 < right < UNBOUNDED:
         raise ValueError(
-            f"bidirectional lifts a causal mask, but this window's right side is {right}; pass "
-            "causal=True, or leave out bidirectional"
+            "bidirectional makes exceptions to a causal mask, but this window's right side is "
+            f"{right}; pass causal=True, or leave out bidirectional"
         )
 
 

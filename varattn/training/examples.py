@@ -167,7 +167,7 @@ def _documents(batch: Batch, model: Any, text: tuple[str, ...]) -> list[Example]
         elif name in text and getattr(x, "shape", None) == ids.shape:
             if name == "labels" and shifts and "shift_labels" not in batch:
                 if (x[:, 1:][firsts[:, 1:]] != IGNORED).any():
-                    raise CannotBalance("a document's first token has a label; make that -100")
+                    raise CannotBalance("a document's first token has a label; set it to -100")
                 x = x.masked_fill(firsts, IGNORED)
             parts = [part.clone() for part in x.reshape(1, -1).tensor_split(cuts, 1)]
         elif name == "labels" and name not in text and len(x) == len(found):
@@ -188,14 +188,16 @@ def _documents(batch: Batch, model: Any, text: tuple[str, ...]) -> list[Example]
 
 def _for_all(name: str, x: Any) -> Any:
     if not isinstance(x, (bool, int, float, str)) and getattr(x, "ndim", None) != 0:
-        raise CannotBalance(f"it cannot tell which part of the batch's {name} is which example's")
+        raise CannotBalance(f"varattn does not know how to split the batch's {name} by example")
     return x
 
 
 def _require_one_rotation(model: Any, width: int) -> None:
     threshold = models.rope_threshold(model.config.get_text_config())
     if threshold is not None and width > threshold:
-        raise CannotBalance(f"past {threshold} tokens, a micro-batch's longest row sets its RoPE")
+        raise CannotBalance(
+            f"past {threshold} tokens, RoPE depends on each micro-batch's longest row"
+        )
 
 
 def _scored(values: Batch, model: Any) -> int:

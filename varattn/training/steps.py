@@ -83,7 +83,9 @@ class Steps:
             if self._loss is None:
                 raise
             # The run is under way, and the trainer's own micro-batches are always exact.
-            diagnostics.warn_once(f"varattn.balance leaves a step as it came: {error.args[0]}.")
+            diagnostics.warn_once(
+                f"varattn.balance runs a step without balancing it: {error.args[0]}."
+            )
             as_they_came = [Pass(x.batch, x.counted, 1 / x.divisor) for x in kept]
             return backward.run(self._trainer, compute, as_they_came, keeps_logits=True)
 

@@ -78,7 +78,7 @@ def _in_the_ranks(trainer: Any) -> str | None:
     args, accelerator = trainer.args, trainer.accelerator
     kind, config = accelerator.distributed_type.value, accelerator.parallelism_config
     if kind not in ("NO", "FSDP") and not kind.startswith("MULTI_"):
-        return f"it runs under DDP and FSDP, and not under {kind}"
+        return f"it supports DDP and FSDP, and not {kind}"
     if args.n_gpu > 1:
         return "DataParallel splits each pass by rows; start one process a GPU, with torchrun"
     splits = max(getattr(config, f"{x}_size", 1) for x in ("tp", "cp", "sp")) > 1
@@ -102,7 +102,9 @@ def _in_the_loss(trainer: Any, name: str) -> str | None:
     config = model_of(trainer).config.get_text_config()
     if getattr(trainer, "aux_loss_enabled", getattr(config, "output_router_logits", False)):
         cure = "output_router_logits=False" if name == PLAIN else "router_aux_loss_coef=0"
-        return f"the routers' auxiliary loss depends on who shares a micro-batch; set {cure}"
+        return (
+            f"the routers' auxiliary loss depends on which examples share a micro-batch; set {cure}"
+        )
     if name == DPO and (others := [x for x in trainer.loss_types if x not in DPO_OVER_PAIRS]):
         return f"DPO's loss_type {others[0]!r} is not a mean over separate pairs"
     if name != GRPO:
@@ -128,7 +130,7 @@ def _in_the_model(trainer: Any, name: str) -> str | None:
         return f"{kind} takes one example at a time until you set its config.pad_token_id"
     others = models_in(trainer.ref_model) if getattr(trainer, "ref_model", None) else [model]
     if _rope_threshold(others[0]) not in (None, _rope_threshold(model)):
-        return "a micro-batch's longest row sets the reference model's RoPE"
+        return "the reference model's RoPE depends on each micro-batch's longest row"
     if name == PLAIN and (own := user_code.unknown(model.loss_function)):
         return f"the model's loss_function, {own}, may mix its examples"
     # A forward that only wraps the model may do anything with the loss.

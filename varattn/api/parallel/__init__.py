@@ -13,9 +13,9 @@ from varattn import backends, tracing
 from varattn.api.parallel import exchange, heads, ranks
 from varattn.backends.boundaries import checks_are_on, may_read, read_sequences
 from varattn.backends.call import Call
-from varattn.plan import Plan
+from varattn.plan import BatchPlan
 from varattn.plan.checks import NO_WINDOW
-from varattn.plan.describe import describe_call, draw_seed
+from varattn.plan.describe import describe_batch, describe_call, draw_seed
 
 
 def context_parallel_attention(
@@ -75,12 +75,12 @@ def context_parallel_attention(
     }
     if tracing.values_are_known() and checks_are_on():
         ranks.require_agreement(group, {"q": q, "k": k, "v": v}, of_the_batch | of_the_layer)
-    plan = Plan(max_seqlen=max_seqlen, max_seqlen_k=max_seqlen_k, **of_the_batch)
-    return attend(plan, group, q, k, v, **of_the_layer)
+    batch = describe_batch(max_seqlen=max_seqlen, max_seqlen_k=max_seqlen_k, **of_the_batch)
+    return attend(BatchPlan(batch), group, q, k, v, **of_the_layer)
 
 
 def attend(
-    plan: Plan,
+    plan: BatchPlan,
     group: Any,
     q: Tensor,
     k: Tensor,
@@ -94,7 +94,7 @@ def attend(
     if size == 1:
         return plan(q, k, v, alibi_slopes=alibi_slopes, sinks=sinks, **numbers)
     # Bad input must raise before the first collective, and on ranks with no heads too.
-    call = describe_call(plan._batch, q, k, v, alibi_slopes, sinks, **numbers)
+    call = describe_call(plan.batch, q, k, v, alibi_slopes, sinks, **numbers)
     if tracing.values_are_known() and may_read(call.cu_q):
         read_sequences(call._replace(q=as_if_whole(call.q, size), k=as_if_whole(call.k, size)))
     shares = heads.shares(q.shape[1], k.shape[-2], size)

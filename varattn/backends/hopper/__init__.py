@@ -13,6 +13,7 @@ from varattn.backends.hopper import variants
 from varattn.backends.hopper.variants import HEAD_SIZES, MAX_GROUP
 from varattn.backends.hopper.variants import Tile as Tile
 
+USES_A_MEMO = True  # for the work lists, which all of a plan's layers share
 _OTHERWISE = "; use the 'triton' backend"
 
 

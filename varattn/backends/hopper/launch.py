@@ -100,8 +100,8 @@ class _Kernels:
     ) -> None:
         if (tokens := max(call.q.shape[0], call.k.shape[0])) > _MAX_TOKENS:
             raise ValueError(
-                f"the pack has {tokens} tokens; the 'hopper' backend takes at most {_MAX_TOKENS}. "
-                "Split the pack"
+                f"the batch has {tokens} tokens; the 'hopper' backend takes at most "
+                f"{_MAX_TOKENS}. Split the batch"
             )
         self._gpu, self._work_lists, group = gpu, WorkLists(gpu, call), call.group
         self._factors = (call.scale * LOG2_E, 0.0, 0.0)

@@ -7,8 +7,10 @@ import re
 import sys
 import time
 import zlib
+from lzma import LZMAError
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import torch
 
@@ -167,7 +169,7 @@ def _read_lengths(given: str) -> list[int]:
     if not re.fullmatch(r"[-+\d\s,.\[\]]*", given):
         try:
             text, source = "".join(lines_of(Path(given))), given
-        except (OSError, EOFError, ValueError, zlib.error) as error:
+        except (OSError, EOFError, ValueError, zlib.error, LZMAError, BadZipFile) as error:
             cause = f"{cause_of(error)}: {given}"
             raise UsageError(f"--lengths is neither numbers nor a text file: {cause}") from error
     words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from varattn.cli.console import UsageError
+from varattn.cli.console import UsageError, listed
 from varattn.cli.data.columns import Row, Source
 from varattn.cli.data.forms import Form, form_of
 from varattn.cli.data.sources import rows_of
@@ -13,7 +13,7 @@ from varattn.cli.data.sources import rows_of
 _SAMPLE = 32  # rows that decide the form
 _BATCH, _BATCH_CHARACTERS = 256, 1_000_000  # what goes to the tokenizer together
 
-HELP = "a JSON Lines, JSON, CSV, TSV or Parquet file, a datasets folder, or a hub name"
+HELP = "a JSON Lines, JSON, CSV, TSV, Parquet or Arrow file, a datasets folder, or a hub name"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +69,6 @@ class Data:
 
 def described(about: dict[str, Any]) -> str:
     skipped = ", ".join(f"{count:,} {what}" for what, count in about["skipped"].items())
-    parts = {"left out": ", ".join(about["left_out"]), "skipped": skipped}
+    parts = {"left out": ", ".join(listed(about["left_out"])), "skipped": skipped}
     notes = "".join(f"; {title}: {text}" for title, text in parts.items() if text)
-    return f"{about['source']}, from {' + '.join(about['columns'])}{notes}"
+    return f"{about['source']}, from {' + '.join(listed(about['columns']))}{notes}"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from varattn.cli.console import UsageError, note
+from varattn.cli.console import UsageError, listed, note
 
 PAIR = ("chosen", "rejected")
 CONTEXT = ("system", "tools", "history")  # a trainer puts these before the example
@@ -55,7 +55,7 @@ class Row(NamedTuple):
 
     def value(self, name: str) -> Any:
         if name not in self.values:
-            raise self.error(f'no "{name}" among {list(self.values)[:12]}, as the first row has')
+            raise self.error(f'no "{name}" among {listed(self.values)}, as the first row has')
         if self.values[name] is _REPEATED:
             raise self.error(f'there are two columns named "{name}"; rename one')
         return self.values[name]
@@ -120,7 +120,7 @@ class Source:
         return next((choice for choice in choices if present.issuperset(choice)), ())
 
     def missing(self, names: Iterable[object]) -> str:
-        found = [str(name)[:30] for name in names][:12]
+        found = listed(names)
         if self.chosen:
             return f"--columns asks for {list(self.chosen)}, but the columns are {found}"
         return (

@@ -13,8 +13,10 @@ from varattn.cli import files
 from varattn.cli.console import UsageError, cause_of, require
 from varattn.cli.data.columns import Fields, Row, Source, plain
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".arrow")
+_SUFFIXES += (".feather", ".gzip", *files.UNPACKERS)
 _HEADER_LINES = 30  # the header may stand this far below a title
+_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _NAN = re.compile(r'(?<=[^\\]":) ?(NaN|-?Infinity)')  # `json` writes these; ijson refuses them
 _NO_ROW = "each row must be an object, on a line of its own or in one array"
 _loads = json.JSONDecoder(object_pairs_hook=Fields).decode
@@ -23,19 +25,13 @@ Records = Iterator[Any]  # each reader sets `source.place` before it reads a rec
 
 def rows_of(source: Source, split: str | None, subset: str | None) -> Iterator[Row]:
     path, lower = Path(source.name), source.name.lower()
-    suffix = Path(lower.removesuffix(".gz")).suffix
     named = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", lower) and not lower.endswith(_SUFFIXES)
     if path.is_dir() or (named and not path.exists()):
         records = source.numbered(_data_set(source.name, split, subset))
     elif split or subset:
         raise UsageError(f"{path} is one file, so it has no --split or --subset")
-    elif suffix == ".parquet":
-        records = source.numbered(_parquet(path))
     else:
-        lines = files.lines_of(path)
-        records = (
-            _table(source, lines, suffix) if suffix in (".csv", ".tsv") else _json(source, lines)
-        )
+        records = _file(source, path)
     try:
         for record in records:
             if not isinstance(record, dict):
@@ -51,10 +47,38 @@ def rows_of(source: Source, split: str | None, subset: str | None) -> Iterator[R
         raise UsageError(f"cannot read {source.where}: {cause_of(error)}") from error
 
 
+def _file(source: Source, path: Path) -> Records:
+    """Parquet and Arrow go by many suffixes, so their first bytes decide."""
+    start = b""
+    if path.is_file():  # a pipe can be read only once
+        with path.open("rb") as file:
+            start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull`")
+    name = Path(path.stem) if path.suffix.lower() in files.UNPACKERS else path
+    if start.startswith(b"PAR1") or name.suffix.lower() == ".parquet":
+        yield from source.numbered(_parquet(path))
+    elif start.startswith((b"ARROW1", b"\xff" * 4)):
+        yield from source.numbered(_arrow(path, is_a_stream=not start.startswith(b"ARROW1")))
+    elif name.suffix.lower() in (".csv", ".tsv"):
+        yield from _table(source, files.lines_of(path), name.suffix.lower())
+    else:
+        yield from _json(source, files.lines_of(path))
+
+
 def _parquet(path: Path) -> Records:
     with require("pyarrow.parquet", "reading Parquet").ParquetFile(path) as file:
         for batch in file.iter_batches(256):
             yield from batch.to_pylist()
+
+
+def _arrow(path: Path, is_a_stream: bool) -> Records:
+    ipc = require("pyarrow.ipc", "reading Arrow or Feather")
+    with (ipc.open_stream if is_a_stream else ipc.open_file)(str(path)) as file:
+        batches = file if is_a_stream else map(file.get_batch, range(file.num_record_batches))
+        for batch in batches:
+            for first in range(0, len(batch), 256):
+                yield from batch.slice(first, 256).to_pylist()
 
 
 def _data_set(name: str, split: str | None, subset: str | None) -> Records:
@@ -85,8 +109,6 @@ def _json(source: Source, lines: Iterator[str]) -> Records:
 
 def _json_values(source: Source, lines: Iterator[str]) -> Records:
     """`json` reads a short document whole, and JSON Lines by the line. ijson streams the rest."""
-    import ijson
-
     head, room = [], files.MOST_CHARACTERS
     while room > 0 and (line := next(lines, "")):
         head.append(line)
@@ -102,6 +124,7 @@ def _json_values(source: Source, lines: Iterator[str]) -> Records:
         try:
             yield _loads(line.strip())
         except ValueError:
+            ijson = require("ijson", "reading JSON that is long, or is not one row a line,")
             rest = ijson.from_iter(
                 _NAN.sub("null", x).encode() for x in itertools.chain([line], lines)
             )
@@ -127,9 +150,9 @@ def _table(source: Source, lines: Iterator[str], suffix: str) -> Records:
     head = list(itertools.islice(lines, _HEADER_LINES))
     if not "".join(head).strip():
         return
-    above, delimiter, header = _header(source, head, "\t,;|" if suffix == ".tsv" else ",;\t|")
+    above, delimiter, header = _header(source, head)
     source.skipped.update(
-        "lines above the header" for x in head[:above] if x.strip(f"{delimiter} \r\n")
+        "lines above the header" for x in head[:above] if x.strip(f"{_DELIMITERS} \r\n")
     )
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     names = [
@@ -150,33 +173,39 @@ def _table(source: Source, lines: Iterator[str], suffix: str) -> Records:
         else:
             if cells == header:
                 source.warn("this row is counted, but delete it if it is the header again")
-            could_be_rows = all(line.count(delimiter) == width - 1 for line in own)
-            if len(own) > 1 and could_be_rows and (width > 1 or suffix == ".tsv"):
-                source.warn(
-                    "a quote joins lines into one row; if they are rows, save as JSON Lines"
-                )
+            if len(own) > 1 and all(x.count(delimiter) == width - 1 for x in own if x.strip()):
+                _doubt_a_quote(source, own, delimiter == "\t" or suffix == ".tsv", width)
             yield Fields(zip(names, cells, strict=False))
         source.place = f"line {above + done + 2}"
 
 
-def _header(source: Source, head: list[str], delimiters: str) -> tuple[int, str, list[str]]:
-    """The first line that names the columns wanted: its index, its delimiter and its cells."""
-    cells = {x: [next(csv.reader([line], delimiter=x), []) for line in head] for x in delimiters}
-    for at in range(len(head)):
-        # One column reads alike with every delimiter. Take one that its rows do not break.
-        ways = [x for x in delimiters if source.among(cells[x][at])]
-        ways.sort(
-            key=lambda x: (
-                -len(cells[x][at]),
-                max(map(len, csv.reader(head[at:], delimiter=x))) > len(cells[x][at]),
-            )
+def _doubt_a_quote(source: Source, lines: list[str], is_tsv: bool, width: int) -> None:
+    """A quoted cell spans lines that could each be a row. CSV defines quotes, and TSV does not."""
+    if is_tsv and not any('""' in x for x in lines):  # only a writer that quotes doubles them
+        raise source.error(
+            "a quote joins lines into one row, but each of them could be a row; save the file as "
+            "CSV or JSON Lines, which are not ambiguous"
         )
-        for delimiter in ways[:1]:
-            *before, header = cells[delimiter][: at + 1]
-            # One cell that says "text", below a row as wide and as full, is a value and no name.
-            below_a_row = any(len(row) == len(header) and all(row) for row in before)
-            if not (below_a_row and len(source.among(header)) == 1 < len(header)):
-                return at, delimiter, header
+    if width > 1:
+        source.warn("a quote joins lines into one row; if they are rows, save as JSON Lines")
+
+
+def _header(source: Source, head: list[str]) -> tuple[int, str, list[str]]:
+    """The first line that names the columns wanted: its index, its delimiter and its cells."""
+    delimiters = _DELIMITERS + _NO_DELIMITER
+    cells = {x: [next(csv.reader([line], delimiter=x), []) for line in head] for x in delimiters}
+    for at, line in enumerate(head):
+        if not (ways := "".join(x for x in _DELIMITERS if source.among(cells[x][at]))):
+            continue
+        try:
+            delimiter = ways if len(ways) == 1 else csv.Sniffer().sniff(line, ways).delimiter
+        except csv.Error:  # there is one column
+            delimiter = _NO_DELIMITER
+        *before, header = cells[delimiter][: at + 1]
+        # One cell that says "text", below a row as wide and as full, is a value and no name.
+        below_a_row = any(len(row) == len(header) and all(row) for row in before)
+        if not (below_a_row and len(source.among(header)) == 1 < len(header)):
+            return at, delimiter, header
     at = next(i for i, line in enumerate(head) if line.strip())
     source.place = f"line {at + 1}"
     widest = max((rows[at] for rows in cells.values()), key=len)

@@ -9,7 +9,7 @@ from torch import Tensor
 from varattn import backends, internals, tracing
 from varattn.hf.attention.dense import Scores
 from varattn.hf.forward.call import once_a_pass
-from varattn.plan import Plan
+from varattn.plan import BatchPlan
 from varattn.plan.describe import describe_batch, describe_call
 
 
@@ -38,7 +38,7 @@ def decode(query: Tensor, key: Tensor, value: Tensor, seen: Any, scores: Scores)
     return plan(*qkv, **scores.keywords()).unsqueeze(1)
 
 
-def _plan(batch: int, keys: int, seen: Tensor | None, device: torch.device) -> Plan:
+def _plan(batch: int, keys: int, seen: Tensor | None, device: torch.device) -> BatchPlan:
     """Each row of the cache is one page. Listing the slots seen fits any mask, with no read."""
     row = torch.arange(batch + 1, dtype=torch.int32, device=device)
     used, slots = row.new_full((batch,), keys), None
@@ -48,9 +48,8 @@ def _plan(batch: int, keys: int, seen: Tensor | None, device: torch.device) -> P
         # The nth slot seen goes to column n. All the others go to a column 0, which is dropped.
         slots = slot.new_zeros(batch, keys + 1).scatter(1, seen.cumsum(1) * seen, slot)
         used, slots = seen.sum(1, dtype=torch.int32), slots[:, 1:].contiguous()
-    plan = Plan(row, 1, seqused_k=used, block_table=row[:-1, None])
-    plan._refine_cache(slots, trusted=True)
-    return plan
+    described = describe_batch(row, 1, seqused_k=used, block_table=row[:-1, None])
+    return BatchPlan(described._replace(slots=slots), trusted=True)
 
 
 @internals.constant_when_traced

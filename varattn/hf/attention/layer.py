@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn import internals
 from varattn.hf import models
 from varattn.hf.attention import continuous, decoding
 from varattn.hf.attention.dense import Scores, dense_attention
+from varattn.hf.attention.sharding import refuse_sharded_sequences
 from varattn.hf.forward.batch import cache_in
 from varattn.hf.forward.call import once_a_pass, thread
 from varattn.hf.forward.documents import IDS, forms_in, read_documents, within_documents
@@ -122,9 +122,9 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     """As SDPA does, let one row stand for every row, and one query head for every key head."""
     if query.ndim != 4 or key.ndim != 4 or value.ndim != 4:
         raise NotImplementedError(
-            f"this model hands attention queries of shape {tuple(query.shape)} and keys of shape "
-            f"{tuple(key.shape)}, where varattn takes four dimensions; "
-            'use attn_implementation="sdpa"'
+            f"this model passes its attention queries of shape {tuple(query.shape)} and keys of "
+            f"shape {tuple(key.shape)}, but varattn needs four dimensions; use "
+            'attn_implementation="sdpa"'
         )
     (rows, heads, _, _), (key_rows, kv_heads, _, _) = query.shape, key.shape
     if rows == key_rows == value.shape[0] and heads >= kv_heads:
@@ -152,11 +152,7 @@ def _is_causal(module: Any, queries: int, keys: int, kwargs: dict[str, Any]) -> 
 
 
 def _refuse_unhandled(kwargs: dict[str, Any]) -> None:
-    if internals.context_parallel_is_active():
-        raise NotImplementedError(
-            "torch's context_parallel exchanges keys only for SDPA, so varattn would attend within "
-            'each shard alone; use varattn.context_parallel, or attn_implementation="sdpa"'
-        )
+    refuse_sharded_sequences()
     for name, value in kwargs.items():
         if name not in _KNOWN_TENSORS and isinstance(value, Tensor):
             raise NotImplementedError(
@@ -169,8 +165,8 @@ def _own_mask(seen: Any, query: Tensor, keywords: dict[str, Any]) -> Tensor:
     """A 4-D mask that came ready. Its position ids may restart on purpose, as in a tree."""
     if not isinstance(seen, Tensor) or seen.ndim != 4:
         raise NotImplementedError(
-            f"this model hands attention a mask of shape {tuple(seen.shape)}, where varattn takes "
-            'one of four dimensions; use attn_implementation="eager"'
+            f"this model passes its attention a mask of shape {tuple(seen.shape)}, but varattn "
+            'needs four dimensions; use attn_implementation="eager"'
         )
     if seen.dtype != torch.bool and not seen.is_floating_point():
         raise TypeError(f"the 4-D attention_mask is {seen.dtype}; it must be bool or additive")
@@ -179,7 +175,9 @@ def _own_mask(seen: Any, query: Tensor, keywords: dict[str, Any]) -> Tensor:
     if (documents := read_documents(forms_in({**keywords, IDS: None}), real)) is None:
         return seen
     if seen.shape[3] != queries:
-        raise NotImplementedError("varattn cannot combine packed documents, a 4-D mask and a cache")
+        raise NotImplementedError(
+            "varattn cannot combine packed documents, a 4-D mask and a cache; pad the batch instead"
+        )
     return within_documents(seen, documents.starts)
 
 

@@ -82,9 +82,9 @@ class Stats:
             return "autopack has seen no forward pass of this model."
         causes = "".join(f"; {n:,} stayed padded, as {x}" for x, n in self.padded.items())
         return (
-            f"In {self.passes:,} forward pass{'es' * (self.passes > 1)}, {self.slots:,} slots came "
-            f"in and {self.tokens:,} tokens were computed ({self.tokens / max(self.slots, 1):.0%})"
-            f"{causes}."
+            f"In {self.passes:,} forward pass{'es' * (self.passes > 1)}, the batches had "
+            f"{self.slots:,} tokens with their pads, and {self.tokens:,} were computed "
+            f"({self.tokens / max(self.slots, 1):.0%}){causes}."
         )
 
 

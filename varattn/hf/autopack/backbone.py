@@ -20,8 +20,9 @@ from varattn.hf.mixers.rows import Rows, keep_alive
 from varattn.hf.rows import spread, take, to_device
 
 _CHANGED = (
-    "varattn.autopack fills this model's cache when it is first used, but the model has dropout or "
-    "has changed since; call the model with use_cache=True"
+    "varattn.autopack computes this model's cache only when it is first used, and cannot now, "
+    "because the model has dropout or its weights have changed; call the model with "
+    "use_cache=True"
 )
 
 

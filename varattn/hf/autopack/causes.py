@@ -15,7 +15,7 @@ from varattn.internals import modules_in
 
 BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", *inputs.TOKEN_TYPES)
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
-OVER_POSITIONS = "its head takes a softmax over every slot of a row, pads included"
+OVER_POSITIONS = "its head takes a softmax over the whole row, pads included"
 _RANDOM = ("drop", "jitter", "noise")  # in the name of a rate
 
 
@@ -30,7 +30,9 @@ def of_the_model(model: Any, backbone: Any) -> str | None:
     if models.has_a_source(model) and has_a_known_half and models.has_upstream_code(type(backbone)):
         return None
     if not models.packs_by_layer(config) and not models.may_be_packed(config):
-        return "it is not a model of text alone, or its cross-attention is of no known type"
+        return (
+            "it has inputs other than text, or a kind of cross-attention that varattn does not know"
+        )
     unknown = None if models.is_known(config) else models.mixing_layers(config)
     return unknown or models.doubt_about(backbone, config)
 
@@ -42,7 +44,7 @@ def of_the_call(call: Call) -> str | None:
     if any(x.given.get("adapter_names") is not None for x in call.callers()):
         return "adapter_names gives each row an adapter of its own"
     if call.setting("output_attentions"):
-        return "output_attentions asks for weights between all the slots; leave it out"
+        return "output_attentions asks for the attention weights of the pads too; leave it out"
     for name in BY_TOKEN[2:]:
         # The batch's pads are known from the first of the masks that were made ahead.
         is_ready = name == "attention_mask" and any(inputs.ready_masks(call)[:1])
@@ -59,19 +61,21 @@ def against_one_row(call: Call, backbone: Any) -> str | None:
     width, given, config = call.batch.real.shape[1], call.given, backbone.config.get_text_config()
     is_ours = config._attn_implementation == NAME
     if not (is_ours and models.is_checked(config) and models.may_be_packed(config)):
-        return "its positions, masks or cross-attention suit only padded rows"
+        return "its positions, masks or cross-attention work only on padded rows"
     if models.needs_rows(config) and cache.is_asked_for(call):
-        return "its mixers fill a cache row by row"
+        return "its recurrent or sparse layers fill a cache row by row"
     if fault := models.fault(config, width):
         return fault
     if (getattr(config, "attention_chunk_size", None) or width) < width:
-        return "its rows are longer than a chunk of its attention"
+        return "its rows are longer than its attention_chunk_size"
     marks_a_prefix = backbone.config.model_type in models.MARK_A_PREFIX
     if marks_a_prefix and given.get("token_type_ids") is not None:
-        return "token_type_ids mark a prefix that is attended both ways"
+        return "token_type_ids mark a prefix with bidirectional attention"
     if not all(map(_runs_on_a_kernel, inputs.ready_masks(call))):
-        return "its attention mask is not one that our kernels take"
-    return next((f"it cannot place {name} in a packed row" for name in unplaced(call)), None)
+        return "its attention mask is not a 2-D mask of pads"
+    return next(
+        (f"varattn does not know how to pack the input {name}" for name in unplaced(call)), None
+    )
 
 
 def _runs_on_a_kernel(mask: Any) -> bool:
@@ -102,7 +106,10 @@ def source_of(call: Call) -> Tensor | None:
 
 def hook_in(modules: list[Any]) -> str | None:
     hook = user_code.own_hook(modules)
-    return hook and f"the hook {hook} would see one packed row; remove it while you do not need it"
+    return hook and (
+        f"the hook {hook} would see one packed row in place of the padded batch; remove it while "
+        "you do not need it"
+    )
 
 
 def of_the_code(model: Any, modules: list[Any]) -> str | None:
@@ -111,8 +118,8 @@ def of_the_code(model: Any, modules: list[Any]) -> str | None:
         return cause
     if layers := user_code.own_layers(modules, models.trusted_layers(model)):
         return (
-            f"{layers[0]} would see one packed row; if it treats each token by itself, call "
-            "varattn.check_packing(model) once"
+            f"{layers[0]} would see one packed row in place of the padded batch; if it treats "
+            "each token by itself, call varattn.check_packing(model) once"
         )
     return None
 

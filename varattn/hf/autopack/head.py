@@ -46,8 +46,9 @@ def unwatched(packed: Tensor, padded: Tensor) -> Tensor:
     def check(_: Tensor) -> None:
         if (x := copy()) is not None and (x.retains_grad or has_backward_hooks(x)):
             raise NotImplementedError(
-                "under varattn.autopack, hidden_states and logits are copies that the model's own "
-                "gradient does not pass through; to watch it, call autopack(model, enabled=False)"
+                "under varattn.autopack, the returned hidden_states and logits are copies, and "
+                "the gradient of the model's loss does not pass through them; to inspect that "
+                "gradient, call autopack(model, enabled=False)"
             )
 
     if packed.requires_grad:

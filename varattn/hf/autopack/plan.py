@@ -24,8 +24,8 @@ from varattn.hf.rows import Marks, as_arrays
 from varattn.internals import has_backward_hooks, is_one_graph, modules_in
 
 _READS_PADS = (
-    "its head or its forward reads the slots of pads, or could not be tested for that; mask them "
-    "there, or call autopack on its backbone alone"
+    "its head or its forward reads the hidden states of pads, or could not be tested for that; "
+    "mask them there, or call autopack on its base model alone"
 )
 
 
@@ -41,7 +41,10 @@ def plan(
         return Padded(cause)
     whole_graphs = (x for x in modules_in(decoder) if mixers and is_one_graph(x))
     if any(set(modules_in(x)[1:]).intersection(mixers) for x in whole_graphs):
-        return Padded("its layers need rows, and were compiled with fullgraph=True; leave that out")
+        return Padded(
+            "some of its layers cannot run on a packed row under fullgraph=True; compile it "
+            "without that option"
+        )
     attention = [x for mixer in mixers for x in modules_in(mixer)] if by_layer else modules
     causal = models.is_causal(attention, config) and call.setting("is_causal") is not False
     crosses = call.given.get("encoder_hidden_states") is not None
@@ -100,7 +103,7 @@ def _by_its_values(call: Call, host: Any, readers: Readers, makes_masks: bool) -
     """`makes_masks` says that the backbone is causal, and is not handed masks for its images."""
     real, positions = host["real"], host["position_ids"]
     if makes_masks and any(host[name].any() for name in inputs.TOKEN_TYPES if name in host):
-        return Padded("token_type_ids may mark tokens that are attended both ways")
+        return Padded("token_type_ids may mark tokens with bidirectional attention")
     has_images_axes = positions.shape[2] == 3
     if call.batch.mask is None and not has_images_axes and (np.diff(positions[..., 0]) != 1).any():
         return Padded()  # it has no padding, and its position ids may cut it into documents

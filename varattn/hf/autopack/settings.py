@@ -9,7 +9,10 @@ import torch
 from varattn import diagnostics, tracing
 from varattn.internals import constant_when_traced
 
-TRACED = "fullgraph=True, torch.export and torch.func cannot read how long the packed row is"
+TRACED = (
+    "fullgraph=True, torch.export or torch.func is on, under which the packed length cannot "
+    "depend on the mask"
+)
 _counting = threading.Lock()  # DataParallel's threads share one model's counts
 
 
@@ -54,7 +57,7 @@ def add_traced_passes(settings: Settings) -> None:
 
 def warn(settings: Settings, model: str, cause: str) -> None:
     """Once for each model and cause, or under a tracer once a process."""
-    message = f"varattn leaves {model} padded, at the padded speed: {cause}."
+    message = f"varattn leaves {model} padded, so it runs no faster than before: {cause}."
     if not tracing.values_are_known():
         _warn_while_tracing(message)
     elif cause not in settings.warned:

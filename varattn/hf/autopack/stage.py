@@ -23,7 +23,7 @@ from varattn.hf.models import Head
 from varattn.internals import modules_in
 
 Decision = Packing | Padded | Later | None  # None leaves it to a call inside this one
-_CONTINUES = "the call continues from a cache, or has a kind of cache that it cannot fill"
+_CONTINUES = "the call continues from a cache, or uses a kind of cache that varattn cannot fill"
 # For a packed batch that was laid out as rows, in a model that `autopack` was never called on.
 _FOR_DOCUMENTS = state.new(False, Head.PER_ROW.name, None)
 
@@ -101,7 +101,9 @@ def _decide(call: Call, settings: state.Settings) -> Decision:
     if kind is Head.OVER_POSITIONS:
         return Padded(causes.OVER_POSITIONS)
     if two_parts or (backbone.config is not model.config and models.is_stack(backbone)):
-        return Later(call, readers, "the models inside it are not of known types")
+        return Later(
+            call, readers, "the models inside it are not in varattn's table of checked models"
+        )
     return _plan(call, backbone, readers, settings.share_prefixes)
 
 
@@ -131,7 +133,7 @@ def _plan(call: Call, backbone: Any, readers: Readers, shares: bool, later: Any 
     if CU in batch.forms or batch.tokens.shape[1] == 1:
         return Padded()
     if not user_code.passes_on(backbone.forward):
-        return Padded("its backbone's forward has been replaced")
+        return Padded("the forward of its base model has been replaced")
     if cause := causes.of_the_call(call) or causes.of_the_model(backbone, backbone):
         return Padded(cause)
     if (obstacle := causes.against_one_row(call, backbone)) is None:

@@ -125,7 +125,7 @@ def _position_ids(call: Call, batch: Batch) -> Tensor | None:
     # A mask that was not read may be only padding. Then the ids below are 0, 1, 2 and so on.
     is_unread = list(forms) == [NUMBERS] and not tracing.values_are_known(batch.packed)
     if is_unread and _has_own_ids(call):
-        cause = "under torch.compile it cannot supply this model's positions"
+        cause = "under torch.compile, varattn cannot work out this model's position_ids"
         refuse_if(batch.packed, cause, "Give the batch position_ids too.")
         return None
     ids = batch.since_start(torch.ones_like(batch.real))
@@ -156,7 +156,7 @@ def with_offset_positions(call: Call) -> Call:
 
 def padded_noise(call: Call) -> contextlib.AbstractContextManager[Any]:
     """NEFTune divides its noise by the root of a row's length, which packing has raised."""
-    need = "NEFTune's noise depends on the longest document"
+    need = "NEFTune's noise depends on the longest document, which torch.compile cannot read"
     on_one_row = call.is_first and not models.packs_by_layer_alone(call.model)
     if not (on_one_row and models.adds_noise(call.model) and pooling.is_packed(call, need)):
         return contextlib.nullcontext()

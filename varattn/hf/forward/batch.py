@@ -78,8 +78,8 @@ def read_batch(given: dict[str, Any], outer: Batch = NO_TEXT) -> Batch:
         raise_if(
             docs.is_numbered(forms[NUMBERS]),
             NotImplementedError,
-            "attention_mask numbers documents, but not over this call's tokens alone; varattn "
-            "needs a mask of 0 and 1 when there is a cached prefix",
+            "attention_mask has values above 1, which number packed documents, but the cache is "
+            "not empty; with a cache, pass a mask of 0 and 1",
         )
     # Values of another shape are for tokens that the model will add, and its layers read those.
     # Under a ready 4-D mask the ids may restart on purpose, as in a tree.

@@ -21,7 +21,10 @@ from varattn.hf.mixers.calls import in_rows
 from varattn.hf.mixers.rows import Rows, keep_alive, running
 from varattn.hf.rows import as_arrays, spread
 
-_TRACED = "its layers need the documents as rows, and a whole graph cannot count those"
+_TRACED = (
+    "some of its layers need each document in a row of its own, and under fullgraph=True the "
+    "number of rows cannot vary"
+)
 
 
 def run(call: Call, proceed: Proceed) -> Any:
@@ -44,9 +47,11 @@ def _run(call: Call, proceed: Proceed) -> Any:
     model, packed = call.model, call.batch.packed
     if not models.is_stack(model):
         return autopack.run(call, proceed)
-    if pooling.is_packed(call, "its layers need the documents as rows"):
+    if pooling.is_packed(call, "some of its layers need each document in a row of its own"):
         if cache.is_given(call):
-            refusals.refuse_if(packed, "a cache holds one state a row")
+            refusals.refuse_if(
+                packed, "its cache has one state for each row, and not for each document"
+            )
         if not models.is_checked(model.config):
             return _as_padded_rows(call, proceed)
         return autopack.run(call, functools.partial(_around_mixers, proceed=proceed))
@@ -100,7 +105,7 @@ def _as_padded_rows(call: Call, proceed: Proceed) -> Any:
 
 def _as_a_dict(call: Call) -> Call:
     if call.setting("output_attentions"):
-        cause = "output_attentions asks for weights between all the slots"
+        cause = "output_attentions is not available for this model's packed batches"
         refusals.refuse_if(call.batch.packed, cause)
     return call.changed(cache.without(call) | {"return_dict": True})
 

@@ -25,7 +25,10 @@ def is_packed(call: Call, need: str) -> bool:
     """Whether the batch is. Where that cannot be read, a packed one fails an assertion."""
     packed = call.batch.packed is not None and peek(call.batch.packed, wait=True)
     if packed is None:
-        refuse_if(call.batch.packed, f"{need}, and a traced graph cannot count those")
+        refuse_if(
+            call.batch.packed,
+            f"{need}, and under torch.compile the number of documents cannot vary",
+        )
     return bool(packed)
 
 
@@ -60,7 +63,10 @@ def as_rows(call: Call, rows: Indices) -> Call:
         getattr(x, "ndim", 2) != 2 or isinstance(x, dict)
         for x in (batch.mask, given.get("position_ids"))
     ):
-        cause = "its documents must become rows, which needs a mask and position_ids of two axes"
+        cause = (
+            "varattn must give each document a row of its own, and for that attention_mask and "
+            "position_ids must be 2-D"
+        )
         refuse_if(batch.packed, cause)
     changes: dict[str, Any] = {name: None for name in BOUNDARY_KEYWORDS if name in given}
     for name, x in {**given, "attention_mask": batch.real.long(), **changes}.items():

@@ -39,10 +39,16 @@ def refuse_what_cannot_be_packed(call: Call) -> None:
             packed = torch.tensor(True) if CU in call.batch.forms else packed
             refuse_if(packed, "it cannot pair an encoder's documents with a decoder's")
         if any(settings.is_prompt_learning for settings in caller.adapters):
-            refuse_if(packed, "prompt tuning, or a cached prefix, comes only once a row")
+            refuse_if(
+                packed,
+                "prompt tuning, or a cached prefix, would come before only the first document of "
+                "a row",
+            )
         is_a_head = caller.model is not call.model and caller.forward.upstream
         if is_a_head and models.pools(caller.model):
-            refuse_if(packed, "its head takes several rows an example, as for multiple choice")
+            refuse_if(
+                packed, "its head takes several rows for each example, as for multiple choice"
+            )
     kept = call.given.get("logits_to_keep")
     if isinstance(kept, int) and kept == 1 and not thread.now.generating:
         refuse_to_generate(packed)
@@ -104,8 +110,16 @@ def _refuse_positions_along_the_row(call: Call) -> None:
         packed = read_batch({**given, IDS: slots * ids.any(0)}).packed
     elif ids.ndim == 3 or not models.places_images(call.model, given):
         return
-    cure = "Give position_ids of shape (4, batch, tokens): the text's positions, then those axes."
-    refuse_if(packed, "this model places images on three axes", cure)
+    cure = (
+        "Pass position_ids of shape (4, batch, tokens): first the text positions, then the three "
+        "image axes."
+    )
+    refuse_if(
+        packed,
+        "this model's position_ids have three axes for images, which do not show where documents "
+        "start",
+        cure,
+    )
 
 
 def check_output(call: Call, output: Any) -> None:

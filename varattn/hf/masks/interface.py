@@ -98,8 +98,9 @@ def _fall_back(mask: Mask, config: Any, local_size: int | None) -> None:
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
     if chunked and mask.documents is not None:  # it would count chunks from the row's start
         raise NotImplementedError(
-            "varattn cannot read this chunked mask, so it cannot start each document's chunks "
-            "afresh; pad instead of packing, or under torch.compile use torch 2.14 or newer"
+            "varattn cannot read this model's chunked attention mask, so it cannot restart the "
+            "chunks at each document; pad instead of packing, or under torch.compile use torch "
+            "2.14 or newer"
         )
     if tracing.values_are_known():
         diagnostics.warn_once(

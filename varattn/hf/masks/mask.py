@@ -12,8 +12,8 @@ from varattn.hf.forward.documents import CU, Documents, forms_in, read_documents
 from varattn.hf.masks.sequences import Cuts
 
 UNFIT = (
-    "this model's attention has a mask that varattn did not foresee, and cannot keep in a packed "
-    "row; call varattn.autopack or varattn.context_parallel again, with enabled=False"
+    "this model's attention uses a mask that varattn cannot apply to a packed row; call "
+    "varattn.autopack or varattn.context_parallel again, with enabled=False"
 )
 
 

@@ -17,8 +17,9 @@ from varattn.hf.masks import sequences
 from varattn.hf.masks.mask import UNFIT, Mask, PackedRow, Pattern
 from varattn.hf.masks.sequences import Cuts, Rows
 from varattn.hf.rows import on_the_host, to_device
-from varattn.plan import Plan, table
+from varattn.plan import BatchPlan, table
 from varattn.plan.cu_seqlens import padded_boundaries, with_chunks
+from varattn.plan.describe import describe_batch
 
 
 class Planned(NamedTuple):
@@ -58,9 +59,10 @@ def _planner(keys: int, pattern: Pattern, cuts: Cuts, hints: Any = None, group: 
     def on(device: torch.device) -> Planned:
         cu_q, cu_k, used_k, parents, bidirectional = (to_device(x, device) for x in cuts)
         of_keys = {"cu_seqlens_k": cu_k, "max_seqlen_k": hints[1], "seqused_k": used_k}
-        plan = Plan(cu_q, hints[0], **of_keys, window_size=pattern.window)
-        if parents is not None:
-            plan._make_forest(parents, bidirectional)
+        batch = describe_batch(cu_q, hints[0], **of_keys, window_size=pattern.window)
+        if parents is not None:  # unlike Plan's keywords, this lets the keys have own boundaries
+            batch = batch._replace(parents=parents, bidirectional=bidirectional)
+        plan = BatchPlan(batch)
         attend = plan if group is None else functools.partial(parallel.attend, plan, group)
         return Planned(attend, keys)
 
@@ -131,8 +133,9 @@ def _after_one_read(mask: Mask, pattern: Pattern, starts: Tensor | None) -> OnDe
     tracing.refuse_onnx_export()
     if torch.jit.is_tracing():
         raise NotImplementedError(
-            "torch.jit.trace would fix this batch's padding and documents in varattn's plan for "
-            'every later batch; use torch.export or torch.compile, or attn_implementation="sdpa"'
+            "torch.jit.trace would record this batch's padding and document boundaries as "
+            "constants, and use them for every later batch; use torch.export or torch.compile, "
+            'or attn_implementation="sdpa"'
         )
     first = mask.first_query
     first = first if isinstance(first, Tensor) else torch.full((), first, device="cpu")
@@ -167,7 +170,7 @@ def dense_mask(mask: Mask, documents: Documents | None) -> Tensor | None:
         raise_if(
             (is_cut & ((steps == 0) | (steps % 1 != 0))).any(),
             NotImplementedError,
-            "transformers has cut this row wherever its position_ids repeat or are fractions, in a "
-            "mask that varattn must use whole; give the batch an attention_mask of ones",
+            "transformers has taken repeated or fractional position_ids for the starts of new "
+            "documents, and varattn cannot correct its mask; pass an attention_mask of ones",
         )
     return within_documents(seen, starts)

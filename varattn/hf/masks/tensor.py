@@ -45,8 +45,8 @@ class MaskTensor(Tensor):
         if func is aten.copy_.default and _is_buffer_for(*args[:2]):
             return _copy_to_host(args[0], args[1].mask)
         raise NotImplementedError(
-            f"this model computes on its attention mask ({func}), which varattn never builds; "
-            'use attn_implementation="eager", or "sdpa" if the model has it'
+            f"this model computes on its attention mask ({func}), but varattn builds no mask "
+            'tensor; use attn_implementation="eager", or "sdpa" if the model has it'
         )
 
 

@@ -34,7 +34,7 @@ _AXES = {
     **dict.fromkeys(("attn_prompt", "rel_embeddings"), ""),
 }
 _MASK_AXES = {2: "bk", 3: "bqk", 4: "b.qk"}
-_UNKNOWN = "varattn cannot cut this model's {} into rows; pad the batch, and turn autopack off"
+_UNKNOWN = "varattn cannot split this model's {} by document; pad the batch, and turn autopack off"
 
 
 @dataclasses.dataclass

@@ -24,8 +24,8 @@ from varattn.hf.rows import spread, take, to_device
 
 Run = Callable[[dict[Any, Any]], Any]  # calls a module with arguments that are keyed by name
 _IN_ONE_GRAPH = (
-    "varattn gives this layer the documents as rows, which breaks the graph; compile it without "
-    "fullgraph=True"
+    "varattn must run this layer with each document in a row of its own, which breaks the graph; "
+    "compile the model without fullgraph=True"
 )
 _tested: Any = weakref.WeakKeyDictionary()  # see `_takes_boundaries`
 
@@ -108,8 +108,8 @@ def _mix(mixer: Any, rows: Rows, names: Any, given: Any, run: Run) -> Any:
     x = given[names[0]]
     if x.shape[:2] != rows.shape:
         raise NotImplementedError(
-            f"varattn has rows for {rows.shape} slots, but {type(mixer).__name__} got "
-            f"{tuple(x.shape[:2])}; pad instead of packing, without autopack"
+            f"{type(mixer).__name__} got a batch of shape {tuple(x.shape[:2])}, where varattn "
+            f"expected {rows.shape}; pad instead of packing, without autopack"
         )
     crosses = any(given.get(name) is not None for name in SOURCES)
     grouping, boundaries = rows.crossed if crosses else rows.own, {}

@@ -95,7 +95,7 @@ def _outermost(modules: list[Any], is_wanted: Callable[[Any], bool]) -> list[Any
         if module is not None and is_wanted(module):
             found.append(module)
         elif module is not None:
-            waiting += module._modules.values()
+            waiting += module.children()
     return found
 
 

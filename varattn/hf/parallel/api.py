@@ -29,12 +29,12 @@ def context_parallel(model: Model, group: Any, *, enabled: bool = True) -> Model
 
     for found in models_in(model):
         if enabled:
-            refuse("its head gives one result a row" if models.pools(found) else None)
+            refuse("its head gives one result for each row" if models.pools(found) else None)
             refuse(causes.of_the_model(found, models.backbone_in(found)))
             in_rows = models.packs_by_layer_alone(found) or models.needs_rows(
                 found.config.get_text_config()
             )
-            refuse("some of its layers need each document whole" if in_rows else None)
+            refuse("some of its layers need all of a document on one rank" if in_rows else None)
             found.set_attn_implementation(NAME)
             register.choose(found)
         ranks = _Ranks(group, not user_code.passes_on(found.forward))

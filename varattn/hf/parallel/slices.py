@@ -33,7 +33,10 @@ def slice_of(batch: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
     }
     for name in ("labels", "shift_labels", "position_ids", "attention_mask"):
         if given.get(name) is not None and (name not in by_token or by_token[name].ndim != 2):
-            raise ValueError(f"{name} must be a tensor of one number a token, ({rows}, {width})")
+            raise ValueError(
+                f"{name} must be a tensor with one number for each token, of shape ({rows}, "
+                f"{width})"
+            )
     if "labels" in by_token and "shift_labels" not in by_token:
         labels = by_token["labels"]
         by_token["shift_labels"] = shifted(labels.masked_fill(starts.to(labels.device), IGNORED))

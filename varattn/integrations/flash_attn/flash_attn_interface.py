@@ -1,28 +1,21 @@
-"""flash-attn 2.8's two passes as plain functions, which ring attention calls on each block of keys.
+"""The names that libraries import from flash-attn 2.8's module of this name."""
 
-Callers inspect these signatures, so the names, their order and the defaults are flash-attn's.
-`deterministic` and `zero_tensors` change nothing: both always hold.
-"""
-
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from varattn import ops
 from varattn.api.flash_attn import (
-    as_a_pack,
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
-    lse_by_row,
 )
 from varattn.api.kvcache import flash_attn_with_kvcache
-from varattn.backends.call import Call
-from varattn.plan.describe import describe_batch, describe_call
+from varattn.integrations.flash_attn import _extension as flash_attn_gpu
+from varattn.integrations.flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+)
 
 __all__ = [
     "flash_attn_func",
@@ -34,174 +27,9 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-Results = tuple[Tensor, Tensor, None, Tensor]  # out, LSE, no probabilities, and the random state
 
-
-class _NoExtension:
-    """Libraries import flash-attn's compiled module only to see that it loads."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"varattn's stand-in for flash-attn has no flash_attn_gpu.{name}")
-
-
-flash_attn_gpu = _NoExtension()
-
-
-def _flash_attn_varlen_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float,
-    softmax_scale: float,
-    causal: bool,
-    window_size_left: int = -1,
-    window_size_right: int = -1,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    return_softmax: bool = False,
-    block_table: Tensor | None = None,
-    leftpad_k: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    zero_tensors: bool = False,
-) -> Results:
-    if leftpad_k is not None:
-        raise NotImplementedError(
-            "varattn's stand-in for flash-attn has no leftpad_k; use flash_attn_with_kvcache"
-        )
-    batch = describe_batch(
-        cu_seqlens_q, max_seqlen_q, cu_seqlens_k, max_seqlen_k, None, seqused_k, causal,
-        (window_size_left, window_size_right), block_table=block_table,
-    )  # fmt: skip
-    call = describe_call(batch, q, k, v, alibi_slopes, None, softmax_scale, softcap, dropout_p)
-    out, lse, _ = ops.forward(*call)
-    state = q.new_zeros(2, dtype=torch.int64) if call.seed is None else call.seed.repeat(2)
-    return out, lse, None, state
-
-
-def _flash_attn_varlen_backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    softmax_lse: Tensor,
-    dq: Tensor | None,
-    dk: Tensor | None,
-    dv: Tensor | None,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float,
-    softmax_scale: float,
-    causal: bool,
-    window_size_left: int,
-    window_size_right: int,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    deterministic: bool,
-    rng_state: Tensor | None = None,
-    zero_tensors: bool = False,
-) -> Tensor:
-    """Fills dq, dk and dv with these keys' share of the gradients, and gives each row's dout.out.
-
-    `out` and `softmax_lse` may be those of more keys than these.
-    """
-    batch = describe_batch(
-        cu_seqlens_q, max_seqlen_q, cu_seqlens_k, max_seqlen_k, None, None, causal,
-        (window_size_left, window_size_right),
-    )  # fmt: skip
-    call = describe_call(batch, q, k, v, alibi_slopes, None, softmax_scale, softcap)
-    if dropout_p:
-        if rng_state is None:
-            raise ValueError("rng_state is None; with dropout it must be the forward's")
-        call = call._replace(dropout_p=float(dropout_p), seed=rng_state[:1])
-    out_shape = (*q.shape[:2], v.shape[2])
-    for name, x, shape in (
-        *(("dout", dout, out_shape), ("out", out, out_shape)),
-        ("softmax_lse", softmax_lse, (q.shape[1], len(q))),
-        *(("dq", dq, q.shape), ("dk", dk, k.shape), ("dv", dv, v.shape)),
-    ):
-        if x is not None and (x.shape != shape or x.device != q.device):
-            raise ValueError(
-                f"{name} is {tuple(x.shape)} on {x.device}; it must be {tuple(shape)} on {q.device}"
-            )
-    dout, out = dout.to(call.q.dtype), out.to(call.q.dtype)
-    with torch.no_grad():  # as a decorator, it would hide the signature from `getfullargspec`
-        *grads, _ = ops.backward(dout, None, out, _statistics(call, softmax_lse), *call)
-        _fill((dq, dk, dv), grads)
-        return (dout.float() * out).sum(2).T
-
-
-def _flash_attn_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float,
-    softmax_scale: float,
-    causal: bool,
-    window_size_left: int,
-    window_size_right: int,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    return_softmax: bool,
-) -> Results:
-    out, lse, _, state = _flash_attn_varlen_forward(
-        *as_a_pack(q, k, v),
-        dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
-        alibi_slopes,
-    )  # fmt: skip
-    return out.unflatten(0, q.shape[:2]), lse_by_row(lse, q), None, state
-
-
-def _flash_attn_backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    softmax_lse: Tensor,
-    dq: Tensor | None,
-    dk: Tensor | None,
-    dv: Tensor | None,
-    dropout_p: float,
-    softmax_scale: float,
-    causal: bool,
-    window_size_left: int,
-    window_size_right: int,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    deterministic: bool,
-    rng_state: Tensor | None = None,
-) -> Tensor:
-    pack = as_a_pack(q, k, v)
-    cu_q, cu_k, longest_q, longest_k = pack[3:]
-    # Flattening dq, dk or dv could copy it, so they are filled afterwards.
-    flat_dq, flat_dk, flat_dv = map(torch.empty_like, pack[:3])
-    delta = _flash_attn_varlen_backward(
-        dout.flatten(0, 1), *pack[:3], out.flatten(0, 1), softmax_lse.transpose(0, 1).flatten(1),
-        flat_dq, flat_dk, flat_dv, cu_q, cu_k, longest_q, longest_k,
-        dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
-        alibi_slopes, deterministic, rng_state,
-    )  # fmt: skip
-    _fill((dq, dk, dv), [flat_dq.view(q.shape), flat_dk.view(k.shape), flat_dv.view(v.shape)])
-    return lse_by_row(delta, q)
-
-
-def _statistics(call: Call, lse: Tensor) -> Tensor:
-    """The `stats` of backends/call.py. The LSE serves as the row's maximum, with a log-sum of 0."""
-    lse = lse.to(call.sum_dtype).unflatten(0, (call.kv_heads, call.group)).transpose(1, 2)
-    empty, scale = lse.isinf(), abs(call.scale) or 1.0
-    log_sum = torch.zeros_like(lse).masked_fill(empty, torch.inf)
-    return torch.stack([(lse / scale).masked_fill(empty, 0), log_sum])
-
-
-@torch.no_grad()
-def _fill(targets: tuple[Tensor | None, ...], grads: list[Tensor]) -> None:
-    for target, grad in zip(targets, grads, strict=True):
-        if target is not None:
-            target.copy_(grad)
+# flash-attn wraps each pass in a custom op, for torch.compile. Ours call such an op themselves.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward

@@ -1,5 +1,6 @@
 """Rotary position embeddings, with flash-attn 2.8's arguments."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -45,11 +46,74 @@ def apply_rotary_emb(
         raise ValueError(f"cos has {len(cos)} positions, and a token's is {wanted[outside][0]}")
     # Where nobody looks, a position that the table lacks must not look right.
     cos = cos[positions].masked_fill(outside[..., None], torch.nan)
-    out = rotated(x, cos, sin[positions], interleaved)
-    return x.copy_(out) if inplace else out
+    saved = inplace and (cos.requires_grad or sin.requires_grad)  # their gradients need the old x
+    out = rotated(x.clone() if saved else x, cos, sin[positions], interleaved)
+    return _overwrite(x, out) if inplace else out
 
 
 apply_rotary_emb_func = apply_rotary_emb
+
+
+def apply_rotary_emb_qkv_(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cos_k: Tensor | None = None,
+    sin_k: Tensor | None = None,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    num_heads_q: int | None = None,
+) -> Tensor:
+    """Rotates q and k in place. qkv is (B, S, 3, H, D), or (B, S, H + 2 Hkv, D) with H given."""
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        sizes = [qkv.shape[3]] * 3
+    elif qkv.ndim == 4 and num_heads_q is not None and (qkv.shape[2] - num_heads_q) % 2 == 0:
+        sizes = [num_heads_q, *[(qkv.shape[2] - num_heads_q) // 2] * 2]
+    else:
+        raise ValueError(
+            f"qkv has shape {tuple(qkv.shape)}, and num_heads_q is {num_heads_q}; it must be "
+            "(batch, tokens, 3, heads, size), or (batch, tokens, num_heads_q + 2 x key heads, size)"
+        )
+    q, k, v = qkv.flatten(2, -2).clone().split(sizes, 2)
+    cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+    q = apply_rotary_emb(q, cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
+    k = apply_rotary_emb(k, cos_k, sin_k, interleaved, seqlen_offsets=seqlen_offsets)
+    return _overwrite(qkv, torch.cat([q, k, v], 2).view(qkv.shape))
+
+
+def apply_rotary_emb_kv_(
+    kv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+) -> Tensor:
+    """Rotates the keys of kv, which is (B, S, 2, Hkv, D), in place."""
+    k, v = kv.clone().unbind(2)
+    k = apply_rotary_emb(k, cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
+    return _overwrite(kv, torch.stack([k, v], 2))
+
+
+def apply_rotary_emb_torch(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> Tensor:
+    """x is (B, S, H, D). cos and sin are each token's own: (S, pairs) or (B, S, pairs)."""
+    return rotated(x.to(torch.promote_types(x.dtype, cos.dtype)), cos, sin, interleaved)
+
+
+def _overwrite(x: Tensor, out: Tensor) -> Tensor:
+    """Write `out` to x, and give a tensor with its values and its gradient.
+
+    flash-attn's kernel writes without telling autograd, so it takes tensors that torch will not
+    change in place: a leaf, or a view from `unbind` or `split`. Those are written the same way.
+    """
+    if not tracing.is_plain_python():
+        return x.copy_(out)
+    if out.requires_grad:
+        with contextlib.suppress(RuntimeError):
+            return x.copy_(out)
+    x.data.copy_(out.detach())
+    return out if out.requires_grad else x
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -109,20 +173,8 @@ class RotaryEmbedding(torch.nn.Module):
             offset = seqlen_offset.max() if isinstance(seqlen_offset, Tensor) else seqlen_offset
             max_seqlen = int(offset) + max(qkv.shape[1], 0 if kv is None else kv.shape[1])
         self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
-
-        def rotate(x: Tensor) -> None:
-            table = (self._cos_cached, self._sin_cached)
-            apply_rotary_emb(x, *table, self.interleaved, True, seqlen_offset)
-
-        if kv is not None:
-            rotate(qkv)
-            rotate(kv[:, :, 0])
-            return qkv, kv
-        if qkv.ndim == 5:
-            rotate(qkv[:, :, 0])
-            rotate(qkv[:, :, 1])
-        elif num_heads_q is None:
-            raise ValueError("qkv has four dimensions; pass num_heads_q, or kv")
-        else:
-            rotate(qkv[:, :, : (qkv.shape[2] + num_heads_q) // 2])
-        return qkv
+        cos, sin, how = self._cos_cached, self._sin_cached, (self.interleaved, seqlen_offset)
+        if kv is None:
+            return apply_rotary_emb_qkv_(qkv, cos, sin, None, None, *how, num_heads_q)
+        q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)
+        return q, apply_rotary_emb_kv_(kv, cos, sin, *how)

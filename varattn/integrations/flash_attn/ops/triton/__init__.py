@@ -1,0 +1,1 @@
+"""Named for flash-attn's package. What is here is plain PyTorch."""
