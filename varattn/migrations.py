@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn import diagnostics, ops
+from varattn import diagnostics, internals, ops
 from varattn.api import attention, flash_attn, packing
 from varattn.hf import AUTOPACK
 from varattn.hf.autopack import settings
@@ -163,11 +163,10 @@ def _upgrade(model: Any) -> None:
     from varattn.hf import register
 
     dropped = []
-    for module in model.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if isinstance(hook, _Old) or getattr(hook, "func", hook) is _old_hook:
-                    dropped.append(hooks.pop(key))
+    for hooks in internals.hook_tables(model.modules()):
+        for key, hook in list(hooks.items()):
+            if isinstance(hook, _Old) or getattr(hook, "func", hook) is _old_hook:
+                dropped.append(hooks.pop(key))
     if vars(model).get("_loss_function") is _old_hook:
         del model._loss_function
     if dropped:

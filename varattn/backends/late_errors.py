@@ -30,7 +30,7 @@ _MESSAGES = (
     "seqused_k[{at}] is {value}; it must be from 0 to that sequence's rows",
     "parents[{at}] is {value}; it must be -1 or the number of an earlier sequence",
     (
-        f"parents[{at}] is {value}, whose descendants have ended; list the sequences in preorder, "
+        "parents[{at}] is {value}, whose descendants have ended; list the sequences in preorder, "
         "with each one's descendants right after it"
     ),
     "sequence {at} has {value} keys; seqused_k, or cache_seqlens less cache_leftpad, must be 0 or "
