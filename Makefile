@@ -12,6 +12,7 @@ demo: $(READY)
 	$(BIN)/varattn compare
 
 # Of the slow cases in tests/sample.py, it runs the share that this hexadecimal number picks.
+# PYTEST_ARGS='-k name' picks tests.
 SHARE ?= $(shell git rev-parse HEAD 2>/dev/null)
 test: $(READY)
 	$(PYTEST) --share=$(SHARE) $(PYTEST_ARGS)
@@ -63,7 +64,8 @@ test-emulated: $(READY)
 	$(call build,x86,-DVARATTN_RUNNER=ON)
 	$(PYTEST) --cpu-runner='qemu-x86_64 -cpu Opteron_G1 build/x86/_cpu' tests/backends/test_cases.py -k cpu
 
-# Real fine-tuning frameworks, each in its own environment under build/. It downloads several GB.
+# Real frameworks, each in its own environment under build/. It needs Python 3.12, and downloads
+# several GB. FRAMEWORKS='axolotl ring' picks some.
 test-frameworks: $(READY)
 	$(BIN)/python -m tools.frameworks $(FRAMEWORKS)
 
@@ -79,6 +81,7 @@ tiles-check: $(READY)
 
 OLDEST := VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.* transformers==5.17.*'
 
+# The tests on the oldest versions that we support in full.
 test-oldest:
 	$(MAKE) test $(OLDEST)
 

@@ -1,6 +1,10 @@
 """`varattn.autopack` under Trainer and TRL's trainers, beside the same script with `sdpa`.
 
 Each run has a process of its own, and they take turns at each step. Exits with 1 if a loss differs.
+
+Examples are cut to what the padded run can hold: 1,024 tokens, or 768 in `dpo`, whose rejected
+answer is the next row's. `lora` has an adapter on every linear layer, and checkpointing. `grpo` has
+completions of 64 tokens.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """`autopack` beside padded `sdpa` on hybrids, images, encoders with decoders, and `generate`.
 
 The two models take turns at each step. Exits with 1 if their losses, gradients or tokens differ.
+
+Both start each step from the same weights, with dropout off, and the first step is not timed.
+`images` has a frozen vision tower. The hybrid's recurrence is transformers' PyTorch code.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Fine-tunes a Llama of random weights: padded, packed with two attention kernels, and autopacked.
 
 Exits with 1 if a run fails, or its losses are not the padded run's.
+
+The model has 1.1 billion weights, with fewer layers on a card of under 64 GB. Each step's loss must
+be within 1% of the padded run's, and the first batch's token losses must differ by under a fifth of
+what leaking documents cause.
 """
 
 import argparse

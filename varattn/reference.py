@@ -122,7 +122,7 @@ def _keys_on_path(
 def dropout_mask(
     seed: int, heads: int, queries: slice, keys: Sequence[int], dropout_p: float
 ) -> Tensor:
-    """True where dropout keeps a probability, (H, Lq, Lk), by the formula in docs/kernels.md.
+    """True where dropout keeps a probability, (H, Lq, Lk), by the formula in backends/dropout.py.
 
     It relies on NumPy's unsigned words to wrap around, and shares nothing with the backends.
     """

@@ -53,7 +53,10 @@ def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
     layer.apply_o = theirs.original_apply_o
 
     def results(lengths):
-        inputs, lengths = x.clone().requires_grad_(), torch.tensor(lengths, device=device)
+        inputs, lengths = (
+            x.clone().requires_grad_(),
+            lengths and torch.tensor(lengths, device=device),
+        )
         forward = getattr(theirs, f"{family}Attention_fast_forward")
         how = {"packed_seq_lengths": lengths, "use_sliding_window": True}
         out = forward(layer, inputs, position_embeddings=(cos, sin), **how)[0]
@@ -85,10 +88,12 @@ def test_a_packed_row_reaches_the_kernels(family, monkeypatch):
         enable()
         spy = stack.enter_context(mock.patch.object(ops, "attend", wraps=ops.attend))
         got = results([30, 5, 26])
-        if family != "Gemma2":
-            with mock.patch.object(attention_dispatch, "_ring_attention_active", return_value=True):
-                results([30, 5, 26])
-            assert spy.call_count == 1  # a ring's shards stay with Unsloth
-    assert spy.call_args.args[0].cu_q.tolist() == [0, 30, 35, 61, 64]  # the last are pads
+        boundaries = spy.call_args.args[0].cu_q.tolist()
+        if family == "Gemma2":  # its softcap takes rows that are not packed to varattn too
+            torch.testing.assert_close(results(None), leaking, rtol=0, atol=4e-3)
+            monkeypatch.setattr(attention_dispatch, "_ring_attention_active", lambda: True)
+            with pytest.raises(NotImplementedError, match="would drop this model's softcap"):
+                results(None)
+    assert boundaries == [0, 30, 35, 61, 64]  # the last are pads
     torch.testing.assert_close(got, want, rtol=0, atol=4e-3)
     assert (leaking[0] - want[0]).abs().max() > 0.1

@@ -9,31 +9,40 @@ import sys
 import pytest
 import torch
 
+import varattn
 from tests import ROOT
-from tests.models import tiny
+from tests.models import assert_close, examples, tiny, with_labels
 from varattn.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", ["api.md", "autopack.md", "caches.md", "flash-attn.md", "transformers.md"]
-)
+@pytest.mark.parametrize("page", ["api.md", "caches.md", "flash-attn.md", "transformers.md"])
 def test_examples(page):
-    examples = python_of(ROOT / "docs" / page)
-    assert examples
-    for example in examples:
-        exec(example, {})
+    blocks = python_of(ROOT / "docs" / page)
+    assert blocks
+    for block in blocks:
+        exec(block, {})
 
 
 def test_the_readmes_example(recipes):
-    """Its token ids are SmolLM2's, so the tiny model gets as many."""
-    tiny("llama", vocab_size=49152).save_pretrained("HuggingFaceTB/SmolLM2-135M")
-    exec("".join(python_of(PAGES[0])), names := {})
-    model, eager = names["model"], tiny("llama", vocab_size=49152).cpu()
-    examples = [torch.tensor([ids]) for ids in ([504, 2644, 2643], [28120, 905])]
-    sum(eager(ids, labels=ids, num_items_in_batch=3).loss for ids in examples).backward()
-    torch.testing.assert_close(*([x.grad for x in one.parameters()] for one in (model, eager)))
+    (example,), batch = python_of(PAGES[0]), with_labels(examples([3, 9]))
+    exec(example, names := {})
+    assert_close(names["model"](**batch).loss, tiny("llama")(**batch).loss)
+    assert varattn.stats(names["model"]).tokens == 12
+
+
+@pytest.mark.filterwarnings("error:varattn")
+def test_each_step_of_the_guide_keeps_the_padded_scripts_weights(recipes):
+    script, *steps = python_of(ROOT / "docs" / "guide.md")
+    script = script.replace("bf16=False", "bf16=False, optim='sgd', learning_rate=0.1")
+    start = script.rstrip().rpartition("\n")[0]
+    exec(script, padded := {})
+    assert len(steps) == 2
+    for step in steps:
+        exec(f"{start}\n{step}", names := {})
+        torch.testing.assert_close(names["model"].state_dict(), padded["model"].state_dict())
+        assert 0 < (counts := varattn.stats(names["model"])).tokens < counts.slots
 
 
 def test_every_command_in_the_manual_parses(monkeypatch):
@@ -72,14 +81,6 @@ def under_torchrun(page, folder):
     return done.stdout
 
 
-def test_the_recipe_for_balance(recipes):
-    script, weights = python_of(ROOT / "docs" / "balance.md")[0], []
-    for each in (script, script.replace("varattn.balance(trainer)", "trainer")):
-        exec(each.replace("bf16=False", "bf16=False, optim='sgd', learning_rate=0.1"), names := {})
-        weights.append(names["trainer"].model.state_dict())
-    torch.testing.assert_close(*weights)
-
-
 def test_the_recipe_for_partition(recipes, tmp_path):
     """Its last step has one example, for two ranks."""
     under_torchrun(page := ROOT / "docs" / "balance.md", tmp_path)
@@ -114,7 +115,18 @@ def test_the_recipe_for_context_parallelism(tmp_path):
     assert want[-1] < want[0] - 0.1
 
 
-def test_links():
-    links = [(page, x) for page in PAGES for x in re.findall(r"\]\(([\w./-]+)", page.read_text())]
-    assert links
-    assert [target for page, target in links if not (page.parent / target).exists()] == []
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 13_000

@@ -22,7 +22,7 @@ from varattn.backends.launch import Launch
 
 PAGE = (ROOT / "docs" / "recipes.md").read_text()
 START, *BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
-NAMES = ("trainer", "sft", "padded", "padded sft", "dpo", "grpo", "own loop", "generate")
+NAMES = ("trainer", "sft", "own loop", "padded", "padded sft", "dpo", "grpo", "generate")
 RECIPES = dict(zip((*NAMES, "continuous", "compiled"), BLOCKS, strict=True))
 
 pytestmark = [

@@ -1,4 +1,9 @@
-"""The steps of the GPU check. To add one, write a function here and name it in `STEPS`."""
+"""The steps of the GPU check. To add one, write a function here and name it in `STEPS`.
+
+`make gpu-check STEPS='bench finetune' OUT=folder` picks steps and the report's folder, and
+`REHEARSE=1` runs a small share of each on any machine. It needs only torch, Triton, transformers
+and pytest, and pytest-xdist to end in time. `unsloth` runs only by name.
+"""
 
 import importlib.util
 import os

@@ -14,6 +14,9 @@ class VarlenAttention(torch.autograd.Function):
     """`VarlenAttention.apply(q, k, v, cu_seqlens, max_seqlen, causal, softmax_scale)` gives `out`.
 
     The arguments are those of `varlen_attention`.
+
+    `torch.compile` may refuse one tensor that is passed to any `apply` twice. `varlen_attention`
+    has no such limit.
     """
 
     @classmethod
@@ -81,6 +84,22 @@ def varlen_attention(
     """Attention over sequences packed end to end, each of which sees only itself.
 
     In a sequence of Lq queries and Lk keys, query i sits at position p = i + Lk - Lq.
+
+    - Within one sequence, a NaN or an infinity may reach any result. Reordering the sequences
+      changes no bit, but for dropout and the "torch" backend.
+    - Dropout has the same pattern on every backend for one seed, and may change between releases.
+      With `parents`, an ancestor's tokens have one pattern, on which all its descendants build.
+    - A tensor is copied only if its last dimension is strided, or if a GPU would lose 16-byte
+      loads. "cuda" also copies, a cache too, at head sizes that are no multiple of 8, or past 128
+      of 16.
+    - A sink divided by the scale must be finite in float32, or -inf. On x86, "cpu" flushes denormal
+      results to zero. On AMD cores with avx512_bf16 it rounds probabilities to bfloat16, as GPUs
+      do.
+    - Over a cache, autocast gives q the cache's dtype, so that the cache is not copied.
+    - Under `torch.compile`, pass Python numbers and not NumPy's. A gradient under `vmap` breaks the
+      graph. `torch.jit.trace` runs, but cannot be saved. A selective checkpoint policy finds the op
+      by the word "attention" in its name.
+    - Kernels run on the current stream, in torch's CUDA context or a green context made from it.
 
     Args:
         q: (Tq, H, D), with any strides.

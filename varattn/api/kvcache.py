@@ -40,6 +40,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Append k and v to a cache in place, if they are given, and attend to it. Forward only.
 
+    On a GPU or under `torch.compile`, a query whose position is past the rotary tables gets NaN.
+
     Args:
         q: (B, Sq, H, D).
         k_cache: (rows, slots, Hkv, D), or with `block_table` (pages, page size, Hkv, D).

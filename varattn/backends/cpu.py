@@ -1,4 +1,17 @@
-"""The "cpu" backend: hands tensors' addresses to the C++ kernel in csrc/cpu."""
+"""The "cpu" backend: hands tensors' addresses to the C++ kernel in csrc/cpu.
+
+- A task is up to 1,024 rows of one sequence under one key head. It packs 96 keys at a time, and
+  multiplies them with panels of 64 rows. Large heads sum q.k in runs of 128 columns, so that a
+  panel's piece stays in the nearest cache.
+- The backward is one pass of five products. A sequence's tasks add their dK and dV to each key
+  block in a fixed order, so one long sequence uses many threads and stays deterministic.
+- Short sequences are bound by memory. So a panel is read just before its first key block, and one
+  thread takes all the key heads of such a sequence, which share pages.
+- AMD cores with avx512_bf16 multiply bfloat16 as it is. Intel's run that instruction no faster than
+  float32, so they do not use it, and nor does decoding.
+- It uses OpenMP, which on Linux is torch's own pool, and releases the GIL. The calling thread looks
+  for Ctrl-C about every 50 ms.
+"""
 
 import functools
 import importlib

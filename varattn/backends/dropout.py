@@ -1,6 +1,13 @@
 """The dropout generator in PyTorch. The C++, CUDA and Triton kernels compute the same bits.
 
-docs/kernels.md has the formula. Only its last mix is done for each score; a tile shares the rest.
+It hashes the seed, the head, the query's row in the pack, and the key's index in its sequence,
+which is negative for an ancestor's key. With MurmurHash3's finaliser as `mix`, modulo 2^32:
+
+    row_word = mix(mix(seed_low + row) + head * 0x9E3779B9)
+    key_word = mix(seed_high + key * 0x9E3779B9)
+    kept     = mix(row_word ^ key_word) >> 1 >= floor(p * 2^31)
+
+Only the last mix is done for each score; a tile shares the rest. The backward computes them again.
 """
 
 from torch import Tensor

@@ -1,4 +1,10 @@
-"""What each way of batching costs, from the examples' lengths alone."""
+"""What each way of batching costs, from the examples' lengths alone.
+
+Grouping by length shuffles, and then sorts 50 batches at a time, as Trainer's sampler does.
+Best-fit packing fills rows of `max_length` from 1,000 examples at a time, as TRL does, and unfilled
+room counts as waste. The bound on the speed-up is a ratio of tokens, so it leaves out the optimizer
+and attention's square.
+"""
 
 import bisect
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""How long ranks wait for each other, and what `balance` would gain, from the lengths alone."""
+"""How long ranks wait for each other, and what `balance` would gain, from the lengths alone.
+
+It simulates up to 200 steps of shuffled examples. DDP waits at a step's end, and FSDP in every
+pass. It counts `partition`'s cost, and not shared prefixes, communication or the optimizer.
+"""
 
 import textwrap
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Seeded lengths and texts, like those of real instruction data."""
+"""Seeded lengths and texts, like those of real instruction data.
+
+`p3` and `gsm8k` are log-normal fits to the SmolLM2 token counts of 1,000 examples from BigScience's
+P3 and OpenAI's GSM8K.
+"""
 
 import random
 

@@ -65,6 +65,11 @@ def check_packing(model: torch.nn.Module) -> PackingReport:
 
     A model that passes takes packed batches with no further test, under `torch.compile` too, and
     `autopack` trusts the layers that you have written or replaced in it.
+
+    Packed and alone may differ by 1e-4 of their norm in float32, 0.02 in float16 or TF32, and 0.1
+    in bfloat16. Changing a document's neighbours may move it by 1e-6, 5e-4 and 4e-3. Trainable
+    weights that are still zero, as LoRA's are at first, get random values meanwhile, unless they
+    are sharded.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")

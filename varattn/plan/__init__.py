@@ -24,7 +24,9 @@ class Plan:
     allocate their results and launch.
 
     A plan keeps the boundary tensors themselves, and no copy, so an edit in place takes effect.
-    It reads `VARATTN_BACKEND` and `VARATTN_CHECK` once.
+    Between a layer's two passes, an edit on the CPU does not reach the backward, and on a GPU one
+    by a torch op makes it raise. It reads `VARATTN_BACKEND` and `VARATTN_CHECK` once, but at each
+    call in compiled code or under a torch mode.
     """
 
     def __init__(

@@ -13,6 +13,13 @@ def balance(trainer: Trainer, *, max_tokens: int | None = None) -> Trainer:
     Each optimizer step keeps its examples, its gradient and its logged loss. Where it could not,
     this raises, here or before the first step. It turns `autopack` on if the batches are padded.
 
+    - Under TRL's trainers the default limit also covers a pass's labels, which take memory there.
+      Pads count towards it in models other than ordinary causal ones, and under label smoothing.
+    - In GRPO a completion stays on the device that generated it. `loss_type="bnpo"` weighs each
+      micro-batch differently, so its micro-batches are not mixed, and it warns.
+    - A micro-batch with no label adds 0 to the logged loss, where Trainer would log an earlier
+      mean.
+
     Args:
         trainer: transformers' `Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`.
         max_tokens: The most tokens in a pass. By default it is the size of the largest

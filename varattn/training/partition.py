@@ -40,6 +40,9 @@ def partition(
     Returns indices into `lengths`, as `result[rank][pass]`. Every rank gets the same number of
     passes. A pass is empty only if there are too few examples, or groups, to fill it.
 
+    The number of passes is the fewest that a quick search finds. No method finds the very fewest
+    quickly for every large input.
+
     Args:
         lengths: Each example's number of tokens.
         ranks: The number of data-parallel processes.

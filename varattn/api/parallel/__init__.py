@@ -2,6 +2,9 @@
 
 The ranks exchange tokens for heads, so each attends over the whole pack with some of the heads,
 and the work is even whatever the lengths. This is the method of DeepSpeed's Ulysses.
+
+A key head goes to every rank that has one of its query heads. If the ranks do not divide the query
+heads, some have one more, and the others wait. The exchanges do not overlap the computation.
 """
 
 from typing import Any

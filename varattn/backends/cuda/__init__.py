@@ -1,4 +1,15 @@
-"""The "cuda" backend. NVIDIA's bindings are imported at the first call, as they may be missing."""
+"""The "cuda" backend. NVIDIA's bindings are imported at the first call, as they may be missing.
+
+It has the Triton kernels' grid and two-launch backward. The sources are in csrc/cuda/mma_sync.
+
+- A warp owns 16 or 32 rows of the scores. Its side of each product, the softmax and the sums stay
+  in registers, so up to a head size of 128 warps share only the tiles that they read.
+- There are two stages, and one barrier a step. From sm_80 on the next step arrives by `cp.async`.
+  On Turing its loads wait in registers.
+- Tiles are padded where that fits and swizzled otherwise, so `ldmatrix` meets no bank twice.
+- At a head size of 128, dK and dV have no register to spare. Their loop spills with one query head
+  a key head, with a softcap, or with dropout.
+"""
 
 import functools
 import importlib

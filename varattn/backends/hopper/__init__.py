@@ -1,4 +1,14 @@
-"""The "hopper" backend, for sm_90. Like "cuda", it imports NVIDIA's bindings at the first call."""
+"""The "hopper" backend, for sm_90. Like "cuda", it imports NVIDIA's bindings at the first call.
+
+- A block stays on its multiprocessor and draws items from a work list. An item is two tiles of 64
+  rows, one for each consumer warpgroup. Its results overwrite its own tiles in shared memory.
+- The softmax lies between a product's issue and its wait, and the consumers take turns on the
+  tensor cores. ptxas would move that wait above the arithmetic, so a branch is kept between them.
+- TMA stops at a sequence's end, so a neighbour's NaN reaches nothing. See `tensor_maps.py`.
+- The loader finds a tile's rows from the current boundaries, so a stale work list costs time and
+  never a result.
+- At a head size of 256, both consumers take the same 64 keys, and each sums half of dK and dV.
+"""
 
 import functools
 import importlib

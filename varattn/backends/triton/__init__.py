@@ -1,4 +1,21 @@
-"""The "triton" backend. Triton is imported at the first call, as it may be missing."""
+"""The "triton" backend. Triton is imported at the first call, as it may be missing.
+
+- The grid is flat. Sequence b's first program is number `cu[b] * G // rows + b + 1`, and unused
+  rows count as two more sequences, whose programs store zeros. So the forward is one launch.
+- Heavy tiles start first. For dK and dV, one long sequence's tile can take a third of the launch,
+  so the heavy tiles of all sequences get a round before the rest.
+- An edge tile builds its mask behind a branch at the top of the one loop. A short sequence then
+  fills the load pipeline once.
+- Heads load as column chunks: 96 is 64 + 32, and not 128. Narrow chunks also give 64-row tiles the
+  warp layout that keeps P in registers.
+- Where few key tiles would leave the chip idle, their rows are split, and added in a fixed order.
+  With `parents`, a key tile looks at every descendant, even past the window.
+- `wgmma` gets only operands that load asynchronously. Others share an address in shared memory, for
+  which ptxas 12.8 can leave a descriptor unset. So on sm_90, TF32, caches, streamed heads and head
+  sizes that are no multiple of 8 take tiles small enough for `mma.sync`.
+- A kind of layer, as `shapes.py` defines it, compiles at most seven kernels: three each for short
+  and long sequences, and one that adds splits. Decoding adds two. Some spill with all features on.
+"""
 
 import functools
 import importlib

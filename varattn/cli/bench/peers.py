@@ -1,4 +1,7 @@
-"""varattn and the other ways to compute the same attention."""
+"""varattn and the other ways to compute the same attention.
+
+Where SDPA's fused kernels cannot take grouped heads, K and V are repeated inside the timing.
+"""
 
 import functools
 import importlib

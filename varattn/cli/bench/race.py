@@ -1,4 +1,10 @@
-"""Checks each peer's result on one problem, then times those that pass."""
+"""Checks each peer's result on one problem, then times those that pass.
+
+Padding and masks are prepared outside the timing, and Python's overhead is inside it. The
+backward's time is that of both passes less the forward's. GPU time is taken by CUDA events around
+calls that were queued behind a spinning kernel. Useful FLOPs are 4 x D x heads x the unmasked
+scores, and 2.5 times that for the backward. Peak memory counts the results and not the inputs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

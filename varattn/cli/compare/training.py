@@ -1,4 +1,9 @@
-"""One arm of a comparison. `arms.run_arm` runs `main` in a new process."""
+"""One arm of a comparison. `arms.run_arm` runs `main` in a new process.
+
+Every token counts in the loss, and dropout is off. The time is that of the steps, AdamW included,
+after one pass to warm up. Peak memory is what torch allocated on a GPU, and the whole process on a
+CPU.
+"""
 
 import contextlib
 import functools

@@ -2,6 +2,12 @@
 
 Checks run in all the workers at once, as compiling takes most of their time. Timing runs in one,
 with the card to itself.
+
+Backends within 25% of the fastest have their tiles searched. A winner meets the accuracy rule
+beside rows of NaN, with 1, 3 and 8 query heads a key head. It gives the same bits in 50 repeats
+while another stream is busy, as a race in a pipeline shows no other way. In nine turns, its upper
+quartile is 2% under the earlier choice's lower one. A candidate that takes over 90 seconds is
+dropped.
 """
 
 import functools

@@ -20,6 +20,23 @@ def autopack(model: Model, *, share_prefixes: bool = True, enabled: bool = True)
     can use it, and gives the padded model's results in the padded shapes. What cannot be packed
     exactly runs padded, with one `PerformanceWarning`. `stats` says what was saved.
 
+    - A pad's output is exact if it predicts a label or a real token, or if a pooling head reads it.
+      Other pads get finite values that vary along the last axis, so a norm there gives no NaN, and
+      no gradient flows from them. With `labels`, a decoder's pads include the pad tokens at a row's
+      end whose label is -100.
+    - An embedding that has a hook, a `forward` of your own or NEFTune runs on the padded ids, and
+      nothing is shared. Hooks on the model, its base model and its output head see padded tensors.
+    - Rows share an image only if its features are equal bit for bit, and its pixels need no
+      gradient. Decoders that have an encoder share nothing.
+    - The output head and the loss skip the pads if that saves an eighth of the slots.
+    - With `output_hidden_states` under checkpointing, those states are held both packed and padded.
+    - A batch that has `cu_seq_lens_q`, or nothing to drop, runs as it is.
+    - Where layers need rows, a cache that only the config asks for is filled at its first use, by a
+      padded pass. With a static cache they stay padded. Under `torch.compile` they run between the
+      graphs. A recurrence computes the holes in a mask, and left pads where they reach real tokens.
+      An indexer's `topk` may break exact ties otherwise, as it does when a batch is padded further.
+    - It survives `deepcopy`, pickling, PEFT, checkpointing, DDP and FSDP2.
+
     Args:
         model: A transformers model, or a module that holds one, as PEFT's wrapper does.
         share_prefixes: Compute only once the tokens with which several rows begin.

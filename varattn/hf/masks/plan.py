@@ -1,4 +1,13 @@
-"""Turns a mask and a batch's documents into a Plan, or into a dense mask."""
+"""Turns a mask and a batch's documents into a Plan, or into a dense mask.
+
+A pass makes one Plan for each kind of mask, with at most one read from the device. `cu_seq_lens_q`
+needs none, unless the batch has images, or an `attention_mask` on a model with chunks. Nor does
+`seq_idx`, but a GPU's launches are then sized for as many documents as there are tokens.
+
+Under `fullgraph=True`, a model that could attend to images gets a dense mask. Before torch 2.14, so
+do windows, and packed batches that have neither `cu_seq_lens_q` nor a cache. An error that depends
+on a tensor's values is there an assertion, which on a GPU ends the process's use of that card.
+"""
 
 import functools
 from collections.abc import Callable

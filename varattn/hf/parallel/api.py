@@ -17,6 +17,10 @@ def context_parallel(model: Model, group: Any, *, enabled: bool = True) -> Model
     row's loss. The mean of the ranks' gradients, which DDP and FSDP2 take, is that loss's gradient.
     What cannot be cut exactly raises.
 
+    You may cut a row yourself, into equal, contiguous slices. The model gathers the ids, the mask
+    and the labels, which waits for the device and breaks a compiled graph. Dropout draws other bits
+    than one process's.
+
     Args:
         model: A transformers model, or a module that holds one, as PEFT's wrapper does.
         group: A process group, or a one-dimensional `DeviceMesh`.
