@@ -197,6 +197,12 @@ def test_weights_that_each_call_gathers():
         assert internals.gathers_weights([other])
 
 
+def test_views_from_unbind_are_told_from_others():
+    x = torch.ones(2, 3, requires_grad=True) * 2
+    views = (x, x[0], x.unbind()[0], x.chunk(2)[1].T)
+    assert list(map(internals.is_one_of_several_views, views)) == [False, False, True, True]
+
+
 def test_context_parallel_is_noticed():
     with one_process() as mesh:
         with context_parallel(mesh, buffers=[torch.ones(1, 4)], buffer_seq_dims=[1]):

@@ -90,6 +90,14 @@ def attribute_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return vars(module), module._buffers
 
 
+def is_one_of_several_views(x: Tensor) -> bool:
+    """Whether it comes from `unbind`, `split` or `chunk`."""
+    autograd: Any = torch._C._autograd
+    return (
+        x._is_view() and autograd._get_creation_meta(x) == autograd.CreationMeta.MULTI_OUTPUT_NODE
+    )
+
+
 def has_backward_hooks(x: torch.nn.Module | Tensor) -> bool:
     return bool(x._backward_hooks or getattr(x, "_backward_pre_hooks", None))
 

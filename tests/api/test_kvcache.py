@@ -172,6 +172,7 @@ REFUSED = {
     "k_cache has 1 rows": {"k_cache": torch.zeros(1, 8, 2, 16)},
     "v is None": {"v": None},
     r"k_cache\[0, 0\]": {"cache_batch_idx": integers(0, 0), "cache_seqlens": 0},  # two prefills
+    r"go to k_cache\[0, 3\]": {"block_table": integers([0, 0], [0, 0]), "cache_seqlens": 3},
     "k is torch.float16": {"k": torch.ones(2, 2, 2, 16).half()},
     r"v has shape \(2, 1, 2, 16\)": {"v": torch.ones(2, 1, 2, 16)},
     "softcap is -1": {"softcap": -1.0},

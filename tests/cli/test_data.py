@@ -187,6 +187,10 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
             (name, LFS, "a Git LFS pointer")
             for name in ("a.parquet", "a.csv", "a.jsonl", "a.csv.gz")
         ),
+        ("a.txt", HEADER + b"a,b\n", "line 1: this is not JSON"),
+        ("a.csv.tar.gz", gzip.compress(b""), "a tar archive"),
+        ("a.parquet.gz", gzip.compress(b"PAR1"), "a compressed Parquet file"),
+        ("a.tsv", b'text\n"Hello\nnothing is ""\nhe is 5"\n', "line 2: a quote joins lines"),
         ("a.xlsx", b"PK\x03\x04", "an Excel workbook"),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "Zstandard"),
         ("a.jsonl", gzip.compress(FIRST), "compressed with gzip"),
@@ -395,7 +399,11 @@ def test_what_pandas_writes(tmp_path, name):
     assert texts(path) == TEXTS
 
 
-def test_an_archive_of_two_files_is_refused(tmp_path):
+def test_an_archive_is_read_by_its_one_members_name(tmp_path):
+    with zipfile.ZipFile(tmp_path / "archive.zip", "w") as archive:
+        archive.writestr("data/train.csv", FILES["clean.csv"])
+        archive.writestr("__MACOSX/._train.csv", "")
+    assert texts(tmp_path / "archive.zip") == TEXTS
     with zipfile.ZipFile(tmp_path / "a.jsonl.zip", "w") as archive:
         for name in ("train.jsonl", "test.jsonl"):
             archive.writestr(name, LINES)

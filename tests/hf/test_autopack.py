@@ -350,11 +350,11 @@ def _causal(kind, **changes):
 ALORA = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=PROMPT[3:5])
 PROMPTED = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
 LEFT_PADDED = {
-    "rwkv is not among": (_causal("rwkv"), {}),
+    "rwkv is not in": (_causal("rwkv"), {}),
     "activated LoRA": (_with_adapter(ALORA), {}),
     "prompt tuning": (_with_adapter(PROMPTED), {}),
     "output_attentions": (_causal("llama"), {"output_attentions": True}),
-    "softmax over every slot": (
+    "softmax over the whole row": (
         lambda: of_kind(transformers.AutoModelForQuestionAnswering, "llama"),
         {},
     ),
@@ -403,8 +403,9 @@ def test_stats():
     counts = varattn.stats(peft.get_peft_model(ours, peft.LoraConfig()), reset=True)
     assert (counts.passes, counts.slots, counts.tokens) == (4, 3 * SLOTS + 5, 3 * DISTINCT + 5)
     assert str(counts) == (
-        "In 4 forward passes, 440 slots came in and 197 tokens were computed (45%); 1 stayed "
-        "padded, as the call continues from a cache, or has a kind of cache that it cannot fill."
+        "In 4 forward passes, the batches had 440 tokens with their pads, and 197 were computed "
+        "(45%); 1 stayed padded, as the call continues from a cache, or uses a kind of cache that "
+        "varattn cannot fill."
     )
     for model in (ours, tiny("llama")):
         assert (varattn.stats(model).passes, "no forward" in str(varattn.stats(model))) == (0, True)
@@ -418,7 +419,7 @@ def test_a_model_that_can_never_be_packed_is_named_at_once():
 
 def test_a_mask_that_the_config_did_not_foretell_raises(monkeypatch):
     monkeypatch.setattr(models, "least_reach", lambda fields: 1000)
-    with pytest.raises(NotImplementedError, match="did not foresee"):
+    with pytest.raises(NotImplementedError, match="cannot apply to a packed row"):
         varattn.autopack(tiny("mistral"))(**padded(ROWS))
 
 

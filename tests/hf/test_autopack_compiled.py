@@ -77,7 +77,7 @@ def test_a_packed_batch_of_a_hybrid():
     assert graphs
     torch.compiler.reset()
     whole = torch.compile(on_varattn(theirs), backend="eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match="whole graph cannot"):
+    with pytest.raises(RuntimeError, match="number of rows cannot vary"):
         whole(**flattened(rows), use_cache=False)
 
 
@@ -100,9 +100,9 @@ def test_layers_that_are_each_one_graph_get_no_packed_row(in_place):
         else:
             ours.model.layers[n] = torch.compile(layer, backend="eager", fullgraph=True)
     batch = with_labels(rows) | {"use_cache": False}
-    with pytest.warns(varattn.PerformanceWarning, match="fullgraph=True; leave that out"):
+    with pytest.warns(varattn.PerformanceWarning, match="under fullgraph=True; compile"):
         assert_agree([ours(**batch).loss], [theirs(**batch).loss])
-    with pytest.raises(RuntimeError, match="compile it without fullgraph"):
+    with pytest.raises(RuntimeError, match="model without fullgraph"):
         ours(**flattened(rows), use_cache=False)
 
 

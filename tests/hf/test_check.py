@@ -42,7 +42,7 @@ def test_a_model_that_packs(kind, dtype):
     [
         ("lfm2", "varattn", "model.layers.0.conv", "carries one document's tokens"),
         ("mamba", "varattn", "backbone.layers.0.mixer", "Pad instead"),
-        ("bart", "varattn", "model.decoder.embed_positions", "unlike the same one alone"),
+        ("bart", "varattn", "model.decoder.embed_positions", "than the same document alone"),
         ("llama", "sdpa", "model.layers.0.self_attn", 'set_attn_implementation("varattn")'),
     ],
 )
@@ -98,7 +98,7 @@ def test_odd_models():
     model.lm_head.register_forward_hook(lambda _, __, x: x.mean((0, 1)))
     assert "the whole row, as 'logits'" in varattn.check_packing(model).why
     model.lm_head.weight.data[0] = torch.nan
-    with pytest.raises(ValueError, match="NaN for a document alone"):
+    with pytest.raises(ValueError, match="NaN for a document run alone"):
         varattn.check_packing(model)
 
 
@@ -292,7 +292,7 @@ class TestOnTheFirstPackedBatch:
         config = tiny.tiny_config("mobilebert", tiny.MASKED)
         maker = transformers.AutoModelForSequenceClassification
         model = maker.from_config(config, attn_implementation="varattn")
-        with pytest.warns(varattn.PerformanceWarning, match="not among the checked types"):
+        with pytest.warns(varattn.PerformanceWarning, match="table of checked models"):
             assert model(self.ids, position_ids=self.positions).logits.shape == (2, 2)
         assert varattn.check_packing(model)
         with pytest.raises(NotImplementedError, match="embeddings"):

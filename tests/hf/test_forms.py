@@ -211,7 +211,7 @@ def test_a_layer_that_is_called_directly_reads_them_too():
     [
         ({"seq_idx": [[0, 1]]}, TypeError, "seq_idx is a list"),
         ({"seq_idx": torch.zeros(1, 5)}, ValueError, r"seq_idx has shape \(1, 5\)"),
-        ({"attention_mask": torch.arange(15)[None]}, NotImplementedError, "cached prefix"),
+        ({"attention_mask": torch.arange(15)[None]}, NotImplementedError, "cache is not empty"),
     ],
 )
 def test_a_form_of_the_wrong_shape(forms, kind, words):

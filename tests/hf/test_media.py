@@ -46,7 +46,9 @@ class TestImages:
     def test_images_that_it_cannot_place_run_padded(self):
         theirs = eager("mllama", tiny.IMAGE_TEXT)
         batch = labelled(theirs, [0, 0, 1, 2])
-        with pytest.warns(varattn.PerformanceWarning, match="cannot place cross_attention_states"):
+        with pytest.warns(
+            varattn.PerformanceWarning, match="how to pack the input cross_attention_states"
+        ):
             assert_agree(step(autopacked(theirs), batch), step(theirs, batch))
 
     def test_sound(self):

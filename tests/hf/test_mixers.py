@@ -146,7 +146,7 @@ def test_blocks_of_slots_loops_and_shared_keys(kind, family, changes):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
-    [("doge", {"is_moe": True}, "doge is not among"), ("recurrent_gemma", {}, "left pads reach")],
+    [("doge", {"is_moe": True}, "doge is not in"), ("recurrent_gemma", {}, "left pads reach")],
 )
 def test_options_that_stay_padded(kind, changes, cause):
     theirs, batch = eager(kind, **changes), with_labels(ROWS, "left")
@@ -172,10 +172,10 @@ def test_switching_a_model_with_its_own_attention_raises():
 
 
 def test_what_autopack_cannot_pack_raises_when_it_comes_packed():
-    with pytest.warns(varattn.PerformanceWarning, match="rwkv is not among"):
+    with pytest.warns(varattn.PerformanceWarning, match="rwkv is not in"):
         ours = autopacked(eager("rwkv"))
     ours(**padded(ROWS))
-    with pytest.raises(NotImplementedError, match="rwkv is not among"):
+    with pytest.raises(NotImplementedError, match="rwkv is not in"):
         ours(**flattened(ROWS))
 
 
@@ -306,7 +306,7 @@ class TestCaches:
         with pytest.raises(NotImplementedError, match="several documents in a row"):
             ours(torch.tensor([[5]]), **{ARGUMENT: cache})
         given = {ARGUMENT: transformers.DynamicCache(config=ours.config)}
-        with pytest.raises(NotImplementedError, match="one state a row"):
+        with pytest.raises(NotImplementedError, match="one state for each row"):
             ours(**flattened(ROWS), **given)
 
 

@@ -201,7 +201,7 @@ def test_a_model_that_cannot_work_says_what_to_use(kind, words):
         ("lfm2", {}, r"model.layers.0.conv \(Lfm2ShortConv\) carries"),
         ("esm", {"position_embedding_type": "absolute"}, "count over the whole row"),
         ("mamba", {}, "backbone.layers.0.mixer"),
-        ("bart", {}, "unlike the same one alone"),
+        ("bart", {}, "than the same document alone"),
         ("llama4_text", {"floor_scale": 20, "no_rope_layers": [1, 0, 1, 0]}, "row of 20 or more"),
     ],
 )

@@ -191,8 +191,11 @@ def check_what_cannot_be_cut_raises():
     batch = varattn.context_parallel_batch(flattened(ROWS), group)
     config = tiny("llama").config
     for model, cause in (
-        (transformers.AutoModelForSequenceClassification.from_config(config), "one result a row"),
-        (tiny_model(tiny_config("lfm2"), "eager"), "need each document whole"),
+        (
+            transformers.AutoModelForSequenceClassification.from_config(config),
+            "one result for each row",
+        ),
+        (tiny_model(tiny_config("lfm2"), "eager"), "need all of a document"),
     ):
         with pytest.raises(NotImplementedError, match=cause):
             varattn.context_parallel(model, group)

@@ -272,7 +272,7 @@ class TestPads:
             model.__class__ = Own
             return model(**padded(ROWS, side))
 
-        compare(script, REAL + 2, None if packs else "reads the slots of pads")
+        compare(script, REAL + 2, None if packs else "reads the hidden states of pads")
 
     def test_one_whose_weights_are_still_zero_and_that_needs_a_label_a_row(self):
         class Own(transformers.LlamaForCausalLM):
@@ -285,7 +285,7 @@ class TestPads:
             loss = model(torch.ones(3), **padded(ROWS))
             return torch.autograd.grad(loss, model.lm_head.weight)[0] / 100
 
-        compare(script, cause="reads the slots of pads")
+        compare(script, cause="reads the hidden states of pads")
 
     @pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(abs)])
     @pytest.mark.parametrize("pick", [lambda x: x.logits, lambda x: x.hidden_states[1]])

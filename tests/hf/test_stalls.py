@@ -204,7 +204,7 @@ def test_a_model_with_chunks_that_drops_position_ids(boundaries):
     rows = examples([9, 20, 7])
     batch = flattened(rows, return_flash_attn_kwargs=boundaries)
     if not tracing.TRACES_CLOSURES:
-        with pytest.raises(RuntimeError, match="cannot read this chunked mask"):
+        with pytest.raises(RuntimeError, match="chunked attention mask"):
             torch.compile(ours, backend="eager", fullgraph=True)(**batch)
         return
     assert_close(compile_whole(ours, "eager")(**batch).logits[0], batches.one_by_one(eager, rows))

@@ -144,7 +144,7 @@ class TestHeads:
 
         eager, ours = twins(transformers.RobertaForSequenceClassification, "roberta")
         eager.classifier = ours.classifier = Mean()
-        with pytest.warns(varattn.PerformanceWarning, match="reads the slots of pads"):
+        with pytest.warns(varattn.PerformanceWarning, match="reads the hidden states of pads"):
             assert_close(ours(**packed()).logits, eager(**padded(ROWS)).logits)
 
     def test_labels_must_match_the_documents(self):

@@ -141,6 +141,23 @@ def test_rotary_in_place_on_any_tensor(source, name, heads):
     torch.testing.assert_close(torch.autograd.grad(got, leaf, dout)[0], want_grad)
 
 
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_backward_that_needed_the_values_before_a_rotation_raises(needs_grad):
+    x, weight = torch.randn(1, 5, 2, 16, requires_grad=needs_grad), torch.ones(16).requires_grad_()
+    loss = (x * weight).sum()
+    apply_rotary_emb(x, *TABLE, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_rotary_module_ignores_autocast():
+    rotary, qkv = RotaryEmbedding(8), torch.randn(1, 5, 3, 2, 16, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.float16):
+        got = rotary(qkv.clone()), *rotary(qkv[:, :, 0].clone(), qkv[:, :, 1:].clone())
+    want = rotary(qkv)
+    assert all(map(torch.equal, got, (want, want[:, :, 0], want[:, :, 1:])))
+
+
 def test_apply_rotary_inside_a_function_leaves_the_sibling_views_usable():
     class Rotate(torch.autograd.Function):
         @staticmethod

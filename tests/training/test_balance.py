@@ -321,13 +321,13 @@ REFUSED = {
     "call varattn.autopack": lambda: runs.plain(
         collator=lambda rows: transformers.DataCollatorWithFlattening()(rows)
     ),
-    "longest row sets": lambda: runs.grpo(
+    "longest row": lambda: runs.grpo(
         model=models.tiny("llama", rope_parameters=DYNAMIC, max_position_embeddings=20), beta=0
     ),
     "NEFTune": partial(runs.plain, neftune_noise_alpha=5),
     "auxiliary loss": lambda: runs.plain(eager("mixtral", output_router_logits=True)),
     "adds a term": lambda: runs.plain(eager("bamba", z_loss_coefficient=1e-3)),
-    "sets its RoPE": lambda: runs.plain(
+    "RoPE depends on": lambda: runs.plain(
         models.tiny("llama", rope_parameters=DYNAMIC, max_position_embeddings=4)
     ),
     "not a language model": lambda: runs.plain(runs.bert(transformers.BertForQuestionAnswering)),

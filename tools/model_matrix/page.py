@@ -11,7 +11,8 @@ _METHOD = """\
 `python -m tools.model_matrix` writes this page. It runs a tiny random model of each type on a CPU,
 and compares its outputs and gradients with eager attention's. Plain, padded and packed batches and
 generating use `attn_implementation="varattn"`. Prefill is `generate` under `autopack`, and "text"
-means a batch with no image or sound. Each group below passes all but what its heading lists."""
+means a batch with no image or sound. Each paragraph below starts with the checks that its types
+do not simply pass, as "result: checks". The results mean:"""
 _MEANINGS = {
     checks.OK: "",
     checks.DENSE: "Right, but through SDPA with a full mask.",

@@ -163,7 +163,8 @@ def _require_own_slots(lengths: Any, table: Any, pages: int, page_size: int, app
     """
     spare = (lengths <= 1) & (appended == 1)
     if table.shape[1] > 1:
-        spare |= (table == table[:, :1]).all(1)
+        one_page = (table == table[:, :1]).all(1)
+        spare |= one_page & (appended == 1 or not one_page.all())  # or the table was never filled
     column, slot = np.divmod(lengths[:, None] + np.arange(appended), page_size)
     page = np.take_along_axis(table, column, 1).astype(np.int64)
     exists = (page >= 0) & (page < pages)  # the call's own check of the table names a bad page

@@ -22,6 +22,8 @@ NOT_UTF8 = "not valid UTF-8; save the file as UTF-8"
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a ZIP archive; save it as CSV, or end its name in .zip",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"PAR1": "a compressed Parquet file; extract it",
+    b"ARROW1": "a compressed Arrow file; extract it",
     b"\x1f\x8b": "compressed with gzip; end its name in .gz",
     b"\xfd7zXZ": "compressed with xz; end its name in .xz",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard; decompress it",
@@ -32,22 +34,32 @@ _NOT_TEXT = {
 }
 
 
-@contextlib.contextmanager
-def _only_member(path: Path, _mode: str) -> Iterator[Any]:
+def _member_of(path: Path) -> str:
     with zipfile.ZipFile(path) as archive:
         names = [x for x in archive.namelist() if not x.endswith("/") and "__MACOSX" not in x]
-        if len(names) != 1:
-            raise UsageError(f"{path} is a ZIP archive of {listed(names)}; extract the one to read")
-        with archive.open(names[0]) as file:
-            yield file
+    if len(names) != 1:
+        raise UsageError(f"{path} is a ZIP archive of {listed(names)}; extract the one to read")
+    return names[0]
+
+
+def _unzipped(path: Path, _mode: str) -> Any:
+    with zipfile.ZipFile(path) as archive:  # the member keeps the file open
+        return archive.open(_member_of(path))
 
 
 UNPACKERS: dict[str, Any] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zip": _only_member,
+    ".zip": _unzipped,
 }
+
+
+def inner_suffix(path: Path) -> str:
+    """The suffix of what a file holds, once it is unpacked."""
+    outer = path.suffix.lower()
+    name = _member_of(path) if outer == ".zip" else path.stem if outer in UNPACKERS else path.name
+    return Path(name).suffix.lower()
 
 
 def lines_of(path: Path) -> Iterator[str]:

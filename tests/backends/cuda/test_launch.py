@@ -163,7 +163,7 @@ def test_a_card_newer_than_nvrtc_gets_ptx():
 
 def test_a_grid_past_the_limit_is_refused(driver):
     q, cu = torch.ones(1, 2**11, 8).half(), torch.zeros(2**20, dtype=torch.int32)
-    with pytest.raises(ValueError, match="Split the pack"):
+    with pytest.raises(ValueError, match="Split the batch"):
         attend(q, cu)
 
 

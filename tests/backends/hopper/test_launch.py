@@ -63,7 +63,7 @@ def test_other_cards_are_refused(arch):
 
 def test_a_pack_past_the_tensor_maps_reach_is_refused(driver):
     k = heads(1).expand(2**30, 1, 64)
-    with pytest.raises(ValueError, match=r"1073741824 tokens.*Split the pack"):
+    with pytest.raises(ValueError, match=r"1073741824 tokens.*Split the batch"):
         varattn.varlen_attention(heads(1), k, k, boundaries([1]), backend="hopper")
 
 

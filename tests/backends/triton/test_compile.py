@@ -163,7 +163,7 @@ def test_dk_and_dv_in_two_launches():
 
 def test_a_grid_past_the_cards_limit_is_refused():
     q, cu = torch.ones(1, 8, 16).half(), torch.zeros(2**21, dtype=torch.int32)
-    with active(StandInDriver("gfx942")), pytest.raises(ValueError, match="Split the pack"):
+    with active(StandInDriver("gfx942")), pytest.raises(ValueError, match="Split the batch"):
         varattn.varlen_attention(q, q, q, cu, backend="triton")
 
 

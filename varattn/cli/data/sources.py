@@ -13,12 +13,15 @@ from varattn.cli import files
 from varattn.cli.console import UsageError, cause_of, require
 from varattn.cli.data.columns import Fields, Row, Source, plain
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".arrow")
-_SUFFIXES += (".feather", ".gzip", *files.UNPACKERS)
+_SUFFIXES = (
+    *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"),
+    *(".parquet", ".pq", ".gzip", ".arrow", ".feather", *files.UNPACKERS),
+)
 _HEADER_LINES = 30  # the header may stand this far below a title
-_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
+_DELIMITERS, _NO_DELIMITER = "\t,;|", "\ud800"  # no decoded text holds the second
 _NAN = re.compile(r'(?<=[^\\]":) ?(NaN|-?Infinity)')  # `json` writes these; ijson refuses them
 _NO_ROW = "each row must be an object, on a line of its own or in one array"
+_NOT_JSON = "this is not JSON; if it is a table, end the file's name in .csv or .tsv"
 _loads = json.JSONDecoder(object_pairs_hook=Fields).decode
 Records = Iterator[Any]  # each reader sets `source.place` before it reads a record
 
@@ -42,7 +45,7 @@ def rows_of(source: Source, split: str | None, subset: str | None) -> Iterator[R
     except UnicodeEncodeError as error:
         raise source.error(files.NOT_UTF8) from error
     except csv.Error as error:
-        raise source.error(f"a quote is not closed, or is out of place ({error})") from error
+        raise source.error("a quote is not closed, or is out of place") from error
     except Exception as error:  # these libraries raise many kinds, and those of the network
         raise UsageError(f"cannot read {source.where}: {cause_of(error)}") from error
 
@@ -55,13 +58,14 @@ def _file(source: Source, path: Path) -> Records:
             start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull`")
-    name = Path(path.stem) if path.suffix.lower() in files.UNPACKERS else path
-    if start.startswith(b"PAR1") or name.suffix.lower() == ".parquet":
+    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
         yield from source.numbered(_parquet(path))
     elif start.startswith((b"ARROW1", b"\xff" * 4)):
         yield from source.numbered(_arrow(path, is_a_stream=not start.startswith(b"ARROW1")))
-    elif name.suffix.lower() in (".csv", ".tsv"):
-        yield from _table(source, files.lines_of(path), name.suffix.lower())
+    elif (suffix := files.inner_suffix(path)) in (".csv", ".tsv"):
+        yield from _table(source, files.lines_of(path), suffix)
+    elif suffix in (".tar", ".tgz"):
+        raise UsageError(f"{path} is a tar archive; extract the file to read")
     else:
         yield from _json(source, files.lines_of(path))
 
@@ -124,6 +128,8 @@ def _json_values(source: Source, lines: Iterator[str]) -> Records:
         try:
             yield _loads(line.strip())
         except ValueError:
+            if not line.lstrip().startswith(("{", "[")):
+                raise source.error(_NOT_JSON) from None
             ijson = require("ijson", "reading JSON that is long, or is not one row a line,")
             rest = ijson.from_iter(
                 _NAN.sub("null", x).encode() for x in itertools.chain([line], lines)
@@ -181,24 +187,26 @@ def _table(source: Source, lines: Iterator[str], suffix: str) -> Records:
 
 def _doubt_a_quote(source: Source, lines: list[str], is_tsv: bool, width: int) -> None:
     """A quoted cell spans lines that could each be a row. CSV defines quotes, and TSV does not."""
-    if is_tsv and not any('""' in x for x in lines):  # only a writer that quotes doubles them
+    is_escaped = re.search(r'""\w|\w""', "".join(lines))  # only a writer that quotes does this
+    if is_tsv and not is_escaped:
         raise source.error(
             "a quote joins lines into one row, but each of them could be a row; save the file as "
             "CSV or JSON Lines, which are not ambiguous"
         )
-    if width > 1:
+    if is_tsv or width > 1:
         source.warn("a quote joins lines into one row; if they are rows, save as JSON Lines")
 
 
 def _header(source: Source, head: list[str]) -> tuple[int, str, list[str]]:
     """The first line that names the columns wanted: its index, its delimiter and its cells."""
-    delimiters = _DELIMITERS + _NO_DELIMITER
+    delimiters, sniffer = _DELIMITERS + _NO_DELIMITER, csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     cells = {x: [next(csv.reader([line], delimiter=x), []) for line in head] for x in delimiters}
     for at, line in enumerate(head):
         if not (ways := "".join(x for x in _DELIMITERS if source.among(cells[x][at]))):
             continue
         try:
-            delimiter = ways if len(ways) == 1 else csv.Sniffer().sniff(line, ways).delimiter
+            delimiter = ways if len(ways) == 1 else sniffer.sniff(line, ways).delimiter
         except csv.Error:  # there is one column
             delimiter = _NO_DELIMITER
         *before, header = cells[delimiter][: at + 1]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from varattn import tracing
+from varattn import internals, tracing
 from varattn.api.rotary import rotated
 from varattn.backends.boundaries import may_read
 
@@ -46,7 +46,7 @@ def apply_rotary_emb(
         raise ValueError(f"cos has {len(cos)} positions, and a token's is {wanted[outside][0]}")
     # Where nobody looks, a position that the table lacks must not look right.
     cos = cos[positions].masked_fill(outside[..., None], torch.nan)
-    saved = inplace and (cos.requires_grad or sin.requires_grad)  # their gradients need the old x
+    saved = cos.requires_grad or sin.requires_grad  # their gradients need x as it is now
     out = rotated(x.clone() if saved else x, cos, sin[positions], interleaved)
     return _overwrite(x, out) if inplace else out
 
@@ -74,11 +74,12 @@ def apply_rotary_emb_qkv_(
             f"qkv has shape {tuple(qkv.shape)}, and num_heads_q is {num_heads_q}; it must be "
             "(batch, tokens, 3, heads, size), or (batch, tokens, num_heads_q + 2 x key heads, size)"
         )
-    q, k, v = qkv.flatten(2, -2).clone().split(sizes, 2)
+    q, k, _ = qkv.flatten(2, -2).split(sizes, 2)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    q = apply_rotary_emb(q, cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
-    k = apply_rotary_emb(k, cos_k, sin_k, interleaved, seqlen_offsets=seqlen_offsets)
-    return _overwrite(qkv, torch.cat([q, k, v], 2).view(qkv.shape))
+    out, how = qkv.flatten(2, -2).clone(), (interleaved, False, seqlen_offsets)
+    out[:, :, : sizes[0]] = apply_rotary_emb(q, cos, sin, *how)
+    out[:, :, sizes[0] : sum(sizes[:2])] = apply_rotary_emb(k, cos_k, sin_k, *how)
+    return _overwrite(qkv, out.reshape(qkv.shape))
 
 
 def apply_rotary_emb_kv_(
@@ -89,9 +90,9 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Rotates the keys of kv, which is (B, S, 2, Hkv, D), in place."""
-    k, v = kv.clone().unbind(2)
-    k = apply_rotary_emb(k, cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
-    return _overwrite(kv, torch.stack([k, v], 2))
+    out = kv.clone()
+    out[:, :, 0] = apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, False, seqlen_offsets)
+    return _overwrite(kv, out)
 
 
 def apply_rotary_emb_torch(
@@ -104,15 +105,17 @@ def apply_rotary_emb_torch(
 def _overwrite(x: Tensor, out: Tensor) -> Tensor:
     """Write `out` to x, and give a tensor with its values and its gradient.
 
-    flash-attn's kernel writes without telling autograd, so it takes tensors that torch will not
-    change in place: a leaf, or a view from `unbind` or `split`. Those are written the same way.
+    flash-attn's kernel does not tell autograd of its write, so it takes tensors that torch refuses
+    to change in place. Eager code takes them here too. Where it can, it still counts the write, so
+    that a backward which needed the old values raises. It cannot on a view from `unbind` or
+    `split`, as torch would then refuse to use the other views.
     """
-    if not tracing.is_plain_python():
+    if not (x.requires_grad and tracing.is_plain_python()):
         return x.copy_(out)
-    if out.requires_grad:
+    if torch.is_grad_enabled():
         with contextlib.suppress(RuntimeError):
             return x.copy_(out)
-    x.data.copy_(out.detach())
+    (x.data if internals.is_one_of_several_views(x) else x.detach()).copy_(out.detach())
     return out if out.requires_grad else x
 
 
