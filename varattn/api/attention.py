@@ -90,8 +90,8 @@ def varlen_attention(
     - Dropout has the same pattern on every backend for one seed, and may change between releases.
       With `parents`, an ancestor's tokens have one pattern, on which all its descendants build.
     - A tensor is copied only if its last dimension is strided, or if a GPU would lose 16-byte
-      loads. "cuda" also copies, a cache too, at head sizes that are no multiple of 8, or past 128
-      of 16.
+      loads. "cuda" also copies its inputs, a cache too, unless the head size is a multiple of 8,
+      or of 16 above 128.
     - A sink divided by the scale must be finite in float32, or -inf. On x86, "cpu" flushes denormal
       results to zero. On AMD cores with avx512_bf16 it rounds probabilities to bfloat16, as GPUs
       do.

@@ -1,10 +1,8 @@
 """Reads users' text, and writes reports so that a failure loses nothing."""
 
-import bz2
 import contextlib
-import gzip
+import importlib
 import io
-import lzma
 import os
 import shutil
 import tempfile
@@ -18,6 +16,8 @@ from varattn.cli.console import UsageError, cause_of, listed, printable, require
 
 MOST_CHARACTERS = 4_000_000  # in one line, or one cell of a table
 NOT_UTF8 = "not valid UTF-8; save the file as UTF-8"
+# Each is imported when it is needed, as Python may have been built without it.
+COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 # The first bytes of files that people take for text.
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a ZIP archive; save it as CSV, or end its name in .zip",
@@ -42,23 +42,18 @@ def _member_of(path: Path) -> str:
     return names[0]
 
 
-def _unzipped(path: Path, _mode: str) -> Any:
-    with zipfile.ZipFile(path) as archive:  # the member keeps the file open
-        return archive.open(_member_of(path))
-
-
-UNPACKERS: dict[str, Any] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _unzipped,
-}
+def _opened(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix == ".zip":
+        with zipfile.ZipFile(path) as archive:  # the member keeps the file open
+            return archive.open(_member_of(path))
+    return importlib.import_module(COMPRESSED.get(suffix, "io")).open(path, "rb")
 
 
 def inner_suffix(path: Path) -> str:
     """The suffix of what a file holds, once it is unpacked."""
     outer = path.suffix.lower()
-    name = _member_of(path) if outer == ".zip" else path.stem if outer in UNPACKERS else path.name
+    name = _member_of(path) if outer == ".zip" else path.stem if outer in COMPRESSED else path.name
     return Path(name).suffix.lower()
 
 
@@ -82,7 +77,7 @@ def _pieces(path: Path) -> Iterator[str]:
     """Bytes that are not UTF-8 become lone surrogates, so that the row that uses them is named."""
     # It reads UTF-8, or the UTF-16 that a byte-order mark announces.
     webencodings = require("webencodings", "reading a text file")
-    with UNPACKERS.get(path.suffix.lower(), open)(path, "rb") as file:
+    with _opened(path) as file:
         for signature, what in _NOT_TEXT.items():
             if file.peek(32).startswith(signature):
                 raise UsageError(f"{path} is {what}")

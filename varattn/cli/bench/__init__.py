@@ -6,11 +6,8 @@ import json
 import re
 import sys
 import time
-import zlib
-from lzma import LZMAError
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import torch
 
@@ -169,7 +166,9 @@ def _read_lengths(given: str) -> list[int]:
     if not re.fullmatch(r"[-+\d\s,.\[\]]*", given):
         try:
             text, source = "".join(lines_of(Path(given))), given
-        except (OSError, EOFError, ValueError, zlib.error, LZMAError, BadZipFile) as error:
+        except UsageError:
+            raise
+        except Exception as error:  # each kind of compression has errors of its own
             cause = f"{cause_of(error)}: {given}"
             raise UsageError(f"--lengths is neither numbers nor a text file: {cause}") from error
     words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()

@@ -15,7 +15,7 @@ from varattn.cli.data.columns import Fields, Row, Source, plain
 
 _SUFFIXES = (
     *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"),
-    *(".parquet", ".pq", ".gzip", ".arrow", ".feather", *files.UNPACKERS),
+    *(".parquet", ".pq", ".gzip", ".arrow", ".feather", ".zip", *files.COMPRESSED),
 )
 _HEADER_LINES = 30  # the header may stand this far below a title
 _DELIMITERS, _NO_DELIMITER = "\t,;|", "\ud800"  # no decoded text holds the second
