@@ -57,10 +57,12 @@ test-sanitized: $(READY)
 		tests/backends/cpu/test_process.py tests/backends/test_promises.py
 
 # The table of cases on Arm, and on an x86-64 with only SSE2. It needs qemu-user and a cross compiler.
+# The kernel gets copies of the tensors in another process, so no test here can see a stray access.
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 test-emulated: $(READY)
 	$(call build,arm,-DVARATTN_RUNNER=ON $(ARM))
-	$(PYTEST) --cpu-runner='qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/_cpu' $(CPU_TESTS)
+	$(PYTEST) --cpu-runner='qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/_cpu' $(CPU_TESTS) \
+		--deselect tests/backends/cpu/test_kernel.py::test_control_a_kernel_that_strays_is_caught
 	$(call build,x86,-DVARATTN_RUNNER=ON)
 	$(PYTEST) --cpu-runner='qemu-x86_64 -cpu Opteron_G1 build/x86/_cpu' tests/backends/test_cases.py -k cpu
 
