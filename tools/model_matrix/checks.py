@@ -108,7 +108,7 @@ def _compare(run: Run, eager: Any, ours: Any) -> tuple[str, str]:
     verdict, note = OK if kernel.called or run is _packed else DENSE if dense.called else UNUSED, ""
     if run in _AUTOPACKED:
         causes = [str(x.message) for x in caught if "runs no faster than before" in str(x.message)]
-        verdict, note = (LEFT_PADDED, causes[0].partition("speed: ")[2]) if causes else (OK, "")
+        verdict, note = (LEFT_PADDED, causes[0].partition("before: ")[2]) if causes else (OK, "")
         # A decoder that starts from one token has no prefill.
         if not causes and 0 < varattn.stats(ours).slots <= varattn.stats(ours).tokens:
             return ERROR, "autopack left it padded, and did not say so"
