@@ -33,7 +33,7 @@ BAD = {
     r"the keys' cu_seqlens ends at 12;": {"cu_seqlens_k": [0, 4, 6, 12]},
     r"seqused_k\[2\] is -1;": {"seqused_k": [4, 2, -1]},
     r"parents\[1\] is 1; it must be -1 or": {"parents": [-1, 1, -1]},
-    r"parents\[2\] is 0, whose subtree": {"parents": [-1, -1, 0]},
+    r"parents\[2\] is 0, whose descendants": {"parents": [-1, -1, 0]},
 }
 BAD_CACHES = {
     r"sequence 1 has 9 keys;": {"cache_seqlens": [2, 9]},

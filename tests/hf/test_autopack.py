@@ -388,7 +388,7 @@ def test_what_cannot_be_packed_runs_padded_with_one_warning(cause):
 def test_a_model_compiled_whole_runs_padded(monkeypatch):
     monkeypatch.setattr(diagnostics, "warned", set())
     (eager, ours), batch = both(tiny("llama", num_hidden_layers=1)), with_labels(ROWS)
-    with pytest.warns(varattn.PerformanceWarning, match="fullgraph=True, .* cannot read"):
+    with pytest.warns(varattn.PerformanceWarning, match="fullgraph=True, .* is on"):
         got = torch.compile(ours, backend="eager", fullgraph=True)(**batch, use_cache=False).loss
     assert_close(got, eager(**batch).loss)
     counts = varattn.stats(ours)

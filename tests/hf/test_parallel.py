@@ -39,7 +39,7 @@ def test_a_batch_is_joined_padded_and_shifted_before_the_cut():
     assert joined("weights")[0][-4:] == [4.5, 0, 0, 0]
     for one in slices:
         assert (one["cu_seq_lens_q"].tolist(), one["n"]) == ([0, 3, 5, 6, 9, 12], 3)
-    with pytest.raises(ValueError, match="labels must be a tensor of one number a token"):
+    with pytest.raises(ValueError, match="labels must be a tensor with one number for each"):
         slice_of(batch | {"labels": ids[:, 0]}, 0, 4)
     with pytest.raises(ValueError, match="padded on the left"):
         slice_of(with_labels(ROWS, "left"), 0, 4)

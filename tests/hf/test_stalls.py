@@ -93,7 +93,8 @@ def test_others_read_once_for_each_kind_of_mask(kind, masks, checkpointed):
 
 @pytest.fixture
 def plans():
-    with mock.patch.object(Plan, "__init__", autospec=True, side_effect=Plan.__init__) as spy:
+    read = Plan._read_environment  # each plan calls it once
+    with mock.patch.object(Plan, "_read_environment", autospec=True, side_effect=read) as spy:
         yield spy
 
 

@@ -198,7 +198,7 @@ def test_a_hook_that_comes_later_still_gets_its_logits():
 
     trainer, rows = varattn.balance(runs.plain(max_steps=2)), []
     trainer.add_callback(Watch)
-    with pytest.warns(varattn.PerformanceWarning, match="as it came: the hook"):
+    with pytest.warns(varattn.PerformanceWarning, match="without balancing it: the hook"):
         runs.outcome(trainer)
     assert rows == [2, 2, 2]
 
@@ -366,7 +366,7 @@ def test_a_later_step_that_cannot_be_dealt_runs_as_it_came():
         odd = {"cache_position": torch.arange(2)}
         return with_a_collator(lambda x: x | odd if next(widths) == 10 else x)
 
-    with pytest.warns(varattn.PerformanceWarning, match="leaves"):
+    with pytest.warns(varattn.PerformanceWarning, match="without balancing it: .*cache_position"):
         runs.assert_unchanged(build)
 
 

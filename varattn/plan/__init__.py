@@ -29,6 +29,11 @@ class Plan:
     call in compiled code or under a torch mode.
     """
 
+    # Traced code leaves these to the op. A plan made there sets them at its first eager call.
+    _settings: tuple[Any, ...] | None = None
+    _boundaries: CheckedBoundaries | None = None
+    _trusted = False  # see BatchPlan
+
     def __init__(
         self,
         cu_seqlens: Tensor,
@@ -45,22 +50,10 @@ class Plan:
         bidirectional: Tensor | None = None,
         block_table: Tensor | None = None,
     ) -> None:
-        batch = describe_batch(
+        self._batch = batch = describe_batch(
             cu_seqlens, max_seqlen, cu_seqlens_k, max_seqlen_k, seqused_q, seqused_k, causal,
             window_size, backend, parents, bidirectional, block_table,
         )  # fmt: skip
-        self._start(batch)
-
-    def _start(self, batch: Batch, trusted: bool = False) -> None:
-        self._batch, self._trusted = batch, trusted
-        self._has_more_indices = not (
-            batch.cu_k is batch.cu_q
-            and batch.used_q is batch.used_k is batch.parents is None
-            and batch.bidirectional is batch.block_table is None
-        )
-        # Traced code leaves these to the op. A plan made there sets them at its first eager call.
-        self._settings: tuple[Any, ...] | None = None
-        self._boundaries: CheckedBoundaries | None = None
         if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
             self._read_environment()
 
@@ -101,6 +94,11 @@ class Plan:
         check_batch_sizes(batch)
         if may_read(cu_q) and not (cu_q.is_meta or self._trusted):
             self._boundaries = CheckedBoundaries(batch)
+        self._has_more_indices = not (
+            batch.cu_k is cu_q
+            and batch.used_q is batch.used_k is batch.parents is None
+            and batch.bidirectional is batch.block_table is None
+        )
         # Building a device and its name would take longer than all of the checks above.
         self._device_type = "cuda" if cu_q.is_cuda else "cpu" if cu_q.is_cpu else cu_q.device.type
         self._memo: Memo = {}
@@ -156,7 +154,9 @@ class BatchPlan(Plan):
     """
 
     def __init__(self, batch: Batch, trusted: bool = False) -> None:
-        self._start(batch, trusted)
+        self._batch, self._trusted = batch, trusted
+        if not tracing.needs_dispatcher(*batch[:INDEX_FIELDS]):
+            self._read_environment()
 
     @property
     def batch(self) -> Batch:

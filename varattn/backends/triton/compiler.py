@@ -31,12 +31,8 @@ class Kernel(NamedTuple):
     launch: Callable[..., None]  # (grid, stream, arguments)
     variant: Variant  # the last of those arguments
     tile: Tile
+    parts: int  # `variant.parts`, kept here because a launch has no time to call a property
     most_programs: int
-
-    @property
-    def parts(self) -> int:
-        """Programs for each tile, along the grid's second axis."""
-        return self.variant.parts
 
 
 @dataclasses.dataclass
@@ -132,7 +128,7 @@ def _fitted(
             launch = _compile(function, (*_common_examples(shape), *own, variant), **options)
             # CUDA limits a grid's blocks, and HIP its threads.
             most = MOST_BLOCKS if card.is_nvidia else (2**32 - 1) // (64 * tile.warps)
-            return Kernel(launch, variant, tile, min(most, MOST_BLOCKS // parts))
+            return Kernel(launch, variant, tile, parts, min(most, MOST_BLOCKS // parts))
         except triton.OutOfResources:
             if (next_tile := smaller(tile)) is None:
                 raise

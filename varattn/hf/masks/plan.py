@@ -142,9 +142,9 @@ def _after_one_read(mask: Mask, pattern: Pattern, starts: Tensor | None) -> OnDe
     tracing.refuse_onnx_export()
     if torch.jit.is_tracing():
         raise NotImplementedError(
-            "torch.jit.trace would record this batch's padding and document boundaries as "
-            "constants, and use them for every later batch; use torch.export or torch.compile, "
-            'or attn_implementation="sdpa"'
+            "varattn does not support torch.jit.trace, which would record this batch's padding and "
+            "document boundaries as constants, and use them for every later batch; use "
+            'torch.export or torch.compile, or attn_implementation="sdpa"'
         )
     first = mask.first_query
     first = first if isinstance(first, Tensor) else torch.full((), first, device="cpu")
