@@ -301,7 +301,7 @@ class TestCalls:
     def test_a_backbone_that_is_wrapped(self, how):
         eager, ours = tiny("llama"), varattn.autopack(tiny("llama", use_cache=False))
         torch.compiler.reset()
-        warnings.filterwarnings("ignore", "varattn leaves .* tracers")
+        warnings.filterwarnings("ignore", "varattn leaves .* only an inner module is compiled")
         if how == "compiled in place":
             ours.model.compile(backend="eager")
         else:

@@ -10,8 +10,8 @@ from varattn import diagnostics, tracing
 from varattn.internals import constant_when_traced
 
 TRACED = (
-    "fullgraph=True, torch.export or torch.func is on, under which the packed length cannot "
-    "depend on the mask"
+    "fullgraph=True, torch.export or torch.func is on, or only an inner module is compiled; to "
+    "pack, compile the whole model without fullgraph"
 )
 _counting = threading.Lock()  # DataParallel's threads share one model's counts
 
