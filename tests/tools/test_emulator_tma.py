@@ -22,8 +22,8 @@ def driver():
 
 
 @triton.jit
-def matmul(a, b, c, depth, K: tl.constexpr, TRANSPOSED: tl.constexpr):
-    total = tl.zeros(c.block_shape, tl.float32)
+def matmul(a, b, c, depth, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr):
+    total = tl.zeros((64, N), tl.float32)
     for k in range(0, depth, K):
         right = b.load([0, k]).T if TRANSPOSED else b.load([k, 0])
         total = tl.dot(a.load([0, k]), right, total)
@@ -37,7 +37,7 @@ def multiply(n=128, k=64, transposed=False):
     right = (b.T.contiguous(), [n, k]) if transposed else (b, [k, n])
     boxes = ((a, [64, k]), right, (c[:50, : n - 8], [64, n]))
     matmul[(1,)](
-        *(TensorDescriptor.from_tensor(*x) for x in boxes), 328, k, transposed, num_stages=3
+        *(TensorDescriptor.from_tensor(*x) for x in boxes), 328, n, k, transposed, num_stages=3
     )
     assert torch.equal(c[:50, : n - 8], a @ b)
     assert c.isnan().sum() == c.numel() - 50 * (n - 8)
