@@ -385,6 +385,22 @@ def test_what_cannot_be_packed_runs_padded_with_one_warning(cause):
     assert_close(got[:, -29:][real], eager(**batch)[0][:, -29:][real])
 
 
+def test_a_result_that_is_no_field_of_its_output(monkeypatch):
+    """transformers 5.17 gives Llama 4's router logits so."""
+    kind = transformers.modeling_outputs.BaseModelOutputWithPast
+
+    def with_one_more(**fields):
+        output = kind(**fields)
+        output["doubled"] = 2 * output.last_hidden_state
+        return output
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, kind.__name__, with_one_more)
+    (eager, ours), batch = both(tiny("llama").model), padded(ROWS)
+    real = batch["attention_mask"].bool()
+    assert_close(*(model(**batch).doubled[real] for model in (ours, eager)))
+    assert varattn.stats(ours).tokens < SLOTS
+
+
 def test_a_model_compiled_whole_runs_padded(monkeypatch):
     monkeypatch.setattr(diagnostics, "warned", set())
     (eager, ours), batch = both(tiny("llama", num_hidden_layers=1)), with_labels(ROWS)

@@ -14,7 +14,7 @@ from varattn.hf import models
 from varattn.hf.autopack import cache, head, inputs
 from varattn.hf.autopack.decisions import Packing, Padded
 from varattn.hf.forward.batch import NO_TEXT, cache_in
-from varattn.hf.forward.call import Call, Proceed, around
+from varattn.hf.forward.call import Call, Proceed, around, output_of
 from varattn.hf.mixers.calls import in_rows
 from varattn.hf.mixers.rows import Rows, keep_alive
 from varattn.hf.rows import spread, take, to_device
@@ -61,7 +61,8 @@ def run(call: Call, packing: Packing, proceed: Proceed) -> Any:
         results |= cache.as_a_result(kind, cache.deferred(make, cache_in(call.given)))
     if packing.head_slots is not None:
         results["last_hidden_state"] = take(packed, packing.tokens.flatten()[packing.head_slots], 1)
-    return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()
+    output = output_of(kind, results)
+    return output if call.setting("return_dict") else output.to_tuple()
 
 
 def _on_one_row(call: Call, packing: Packing, proceed: Proceed) -> Any:

@@ -14,7 +14,7 @@ from varattn.backends.forest import Indices
 from varattn.hf import AUTOPACK, models, user_code
 from varattn.hf.autopack import causes
 from varattn.hf.autopack.decisions import Later, Packing
-from varattn.hf.forward.call import Call, Proceed, around, thread
+from varattn.hf.forward.call import Call, Proceed, around, output_of, thread
 from varattn.hf.rows import spread, take, to_device, with_pads_filled
 from varattn.internals import has_backward_hooks, hook_tables, is_compiled, modules_in
 
@@ -161,14 +161,15 @@ def _on_one_row(
     with _logits_once(output_layer, lambda: packing.tokens.flatten()[slots][None]):
         output = proceed(call.changed(changes, packing=packing._replace(head_slots=slots)))
     if not with_logits:
-        return type(output)(**{**output, "logits": None})
+        return output_of(type(output), {**output, "logits": None})
 
     # A head may score only the labelled slots, and then its logits have no axis for the rows.
     shape, filler = ((1, len(rows)), 0) if _is_fused(call) else ((1, len(slots)), None)
     places = np.where(marks, marks.cumsum().reshape(marks.shape) - 1, -1)
     by_slot = (name for name in output if getattr(output[name], "shape", ())[:2] == shape)
     padded = {name: spread(output[name][0], places, pad=filler) for name in by_slot}
-    return type(output)(**{**output, **{n: unwatched(output[n], x) for n, x in padded.items()}})
+    copies = {name: unwatched(output[name], x) for name, x in padded.items()}
+    return output_of(type(output), {**output, **copies})
 
 
 def _logits_once(

@@ -29,7 +29,8 @@ def completed(call: Call) -> Call:
     batch, changes = call.batch, labels(call)
     if (ids := _position_ids(call, batch)) is not None:
         changes[IDS], batch = ids, dataclasses.replace(batch, forms={**batch.forms, IDS: ids})
-    if (mask := _attention_mask(call, call.batch)) is not batch.mask:
+    mask = _attention_mask(call, call.batch)
+    if isinstance(mask, dict) or mask is not batch.mask:  # torch 2.11 cannot trace `is` on dicts
         changes["attention_mask"] = mask
         batch = dataclasses.replace(batch, mask=mask, added_mask=batch.mask is None)
     call = call.changed(changes, batch=batch)

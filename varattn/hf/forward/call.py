@@ -121,6 +121,16 @@ def around(module: Any, before: Any, after: Any) -> Iterator[None]:
         yield
 
 
+def output_of(kind: Any, results: dict[str, Any]) -> Any:
+    """A ModelOutput, which may hold results that are not its fields, such as router logits."""
+    fields = kind.__dataclass_fields__
+    output = kind(**{name: x for name, x in results.items() if name in fields})
+    for name, x in results.items():
+        if name not in fields:
+            output[name] = x
+    return output
+
+
 def once_a_pass(key: Any, make: Callable[[], Any]) -> Any:
     """What the layers of a forward pass share, where no mask tensor can carry it."""
     # A recomputed layer cannot find it, and selective checkpointing, which is a dispatch mode,

@@ -14,7 +14,7 @@ from varattn.hf.autopack import stage as autopack
 from varattn.hf.autopack.decisions import Packing
 from varattn.hf.forward import pooling, refusals
 from varattn.hf.forward.batch import BOUNDARY_KEYWORDS, NO_TEXT, cache_in
-from varattn.hf.forward.call import Call, Proceed
+from varattn.hf.forward.call import Call, Proceed, output_of
 from varattn.hf.forward.documents import NUMBERS
 from varattn.hf.mixers import table
 from varattn.hf.mixers.calls import in_rows
@@ -114,4 +114,5 @@ def _output(call: Call, kind: Any, results: dict[str, Any]) -> Any:
     if cache.is_wanted(call):
         refuse = functools.partial(refusals.refuse_to_continue, torch.tensor(True))
         results |= cache.as_a_result(kind, cache.deferred(refuse, cache_in(call.given)))
-    return kind(**results) if call.setting("return_dict") else kind(**results).to_tuple()
+    output = output_of(kind, results)
+    return output if call.setting("return_dict") else output.to_tuple()
