@@ -81,9 +81,10 @@ tiles-check: $(READY)
 	$(BIN)/python -m tools.compiled --all
 	$(PYTEST) -m every_tile
 
-OLDEST := VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.* transformers==5.17.*'
+OLDEST := VENV=.venv-oldest PINS='torch==2.11.* torchvision==0.26.* triton==3.6.* transformers==5.17.*'
 
-# The tests on the oldest versions that we support in full.
+# The tests on the oldest versions that we support in full. Some in test_mixers.py, test_media.py and
+# test_recipes.py fail there, as they need model types or behaviour of a later transformers.
 test-oldest:
 	$(MAKE) test $(OLDEST)
 
