@@ -189,3 +189,9 @@ def test_few_key_tiles_are_split_to_fill_the_chip(multiprocessors, split):
     with interpreted(multiprocessors=multiprocessors) as run:
         check(draw(case), TRITON)
     assert [name for name, _, _ in run.launches] == KERNELS + ["varattn_reduce_splits"] * split
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
+def test_float32_with_dropout_compiles_at_size_256_on_cdna(arch):
+    kernels = compiled.compile_class(TileClass(arch, "float32", 256, "short"), features=True)
+    assert [x.used == x.wanted for x in kernels] == [True] * 3
